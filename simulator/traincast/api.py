@@ -117,7 +117,7 @@ def plan(
     keys = {"topology": topology, "nodes": nodes, "global_batch": global_batch, "sequence": sequence, "tokens": tokens}
     values = _document({**{k: v for k, v in keys.items() if v is not None}, "top": top, **(settings or {})}, "plan()")
     found = run_layouts(str(model), values, None, workers=1)
-    notes = [*opening_lines(found), *(line for line, _ in closing_lines(found, with_launchers=False))]
+    notes = [*found.surprises, *opening_lines(found), *(line for line, _ in closing_lines(found, with_launchers=False))]
     table = _table([_scalars(one.row["settings"]) | one.row for one in found.finalists], values.data, notes)
     table.attrs["launch"] = {title: launch.lines for title, launch in launches(found.finalists[0]).items()}
     return table

@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class InputWarning(UserWarning):
-    """Input was read in one of two possible ways. The command line prints the message once."""
+    """Something that the user must know about their files. The command line prints the message once."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

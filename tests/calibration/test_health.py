@@ -222,3 +222,19 @@ def test_another_clusters_topology_is_a_finding():
     )
     assert "ran on a100, and the topology has v100" in problems
     assert "far more than" in problems
+
+
+def test_a_fault_that_begins_past_two_nodes_is_found_and_the_fit_promises_no_more_than_was_measured():
+    logs = [Path(__file__).parent / "logs" / name for name in ("one.log", "two.log", "four_third.log")]
+    fit = calibrate_logs(logs, load_topology("dgx-h100"))
+    [finding] = fit.findings()
+    assert finding["log"].endswith("four_third.log")
+    assert "38% of the" in finding["problem"]
+    assert fit.curves[-1].after[-1] == pytest.approx(fit.curves[-1].sweep.times[-1][1], rel=0.1)
+
+
+def test_a_fit_that_is_worse_than_its_start_is_not_kept():
+    fit = calibrate_logs([Path(__file__).parent / "logs/narrow_sweep.log"])
+    assert fit.topology.collectives.launch_latency == 0
+    assert fit.curves[0].after == fit.curves[0].before
+    assert any("worse than its start" in note for note in fit.topology.notes)

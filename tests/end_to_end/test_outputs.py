@@ -71,3 +71,15 @@ def test_results_of_a_newer_version_are_not_replaced():
     record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
     with pytest.raises(InputError, match="format version 2 is newer"):
         run("run study.yaml -o out")
+
+
+@pytest.mark.parametrize("command", [command for command, name in COMMANDS.items() if name == "out.yaml"])
+def test_a_file_that_was_edited_is_kept_beside_the_new_one(command):
+    run(command)
+    run(command)
+    assert not list(Path().glob("out.earlier*"))
+    edited = Path("out.yaml").read_text().replace("name: out", "name: mine")
+    Path("out.yaml").write_text(edited)
+    with pytest.warns(UserWarning, match="kept as out.earlier-1.yaml"):
+        run(command)
+    assert Path("out.earlier-1.yaml").read_text() == edited != Path("out.yaml").read_text()

@@ -47,6 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     trace.add_argument("--name", help="what reports call the model")
     trace.add_argument("--stop", action="store_true", help="end the job once it is recorded")
     trace.add_argument("--fake", action="store_true", help="run the command on fake tensors, with no GPU")
+    trace.add_argument("--allow-network", action="store_true", help="with --fake: let the command reach other hosts")
+    trace.add_argument("--unprotected", action="store_true", help="with --fake: let the command change real files")
     trace.add_argument("--anonymize", action="store_true", help="leave out host names and paths")
     trace.add_argument("command", nargs=argparse.REMAINDER, help="the job's command line, after --")
     bench = commands.add_parser("bench", help="measure collectives", epilog="example: bench -o net.log")
@@ -76,15 +78,20 @@ def _trace(given: argparse.Namespace) -> int:
     counts = {name: count for name, count in counts.items() if count is not None}
     if given.fake and (given.model or counts):
         raise UsageError("--fake records one step of a command; leave out --model, --steps, --warmup and --timed-steps")
+    if (given.allow_network or given.unprotected) and not given.fake:
+        raise UsageError("--allow-network and --unprotected go with --fake; a real trace has no wall")
     flags = {"batch": given.batch, "name": given.name, "anonymize": given.anonymize, "fake": given.fake}
     settings = Settings(given.output, stop=given.stop or given.fake, **counts, **flags)
     if not any(Path(driver).exists() for driver in _GPU_DRIVERS):  # or the profiler logs their absence as an error
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if command:
+        from traincast_tracers.fake.launch import run_fake
         from traincast_tracers.inject import run_traced
 
         if given.precision or given.image_size is not None or given.cpu:
             raise UsageError("--precision, --image-size and --cpu go with --model; a script chooses its own")
+        if given.fake:
+            return run_fake(command, settings, protected=not given.unprotected, network=given.allow_network)
         run_traced(command, settings)
     if given.image_size is not None and given.image_size < 1:
         raise UsageError(f"--image-size: must be at least 1; got {given.image_size}")

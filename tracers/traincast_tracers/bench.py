@@ -4,6 +4,7 @@ A time is the mean of calls made back to back, on the slowest rank. torch.distri
 collective, so the log's out-of-place and in-place columns are two rounds of the same call.
 """
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from traincast_tracers.errors import UsageError, advice, describe
+from traincast_tracers.errors import UsageError, advice, describe, say
 from traincast_tracers.output import check_folder, draft_of
 from traincast_tracers.world import World, barrier, joined, sized_launch
 
@@ -156,6 +157,9 @@ def bench(sweep: Sweep, log: Path, *, cpu: bool, anonymize: bool) -> None:
         try:
             with draft_of(log) as draft:
                 draft.write_text("\n".join(lines) + "\n")
+                if log.exists() and log.stat().st_size:
+                    names = (log.with_name(f"{log.name}.earlier-{number}") for number in itertools.count(1))
+                    say(f"the earlier log is kept as {log.rename(next(one for one in names if not one.exists()))}")
         except OSError as error:
             raise UsageError(f"{log}: cannot be written: {(error.strerror or str(error)).lower()}") from None
 

@@ -1,7 +1,8 @@
-"""Writes a rank's two files. Each appears whole or not at all."""
+"""Writes a rank's two files. Each appears whole or not at all, and an earlier run's are kept."""
 
 import contextlib
 import gzip
+import itertools
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from traincast_tracers.errors import UsageError
+from traincast_tracers.errors import UsageError, say
 
 FORMAT = {"format": "traincast-trace", "version": 1}
 FAKE_FORMAT, FAKE_FILE = {"format": "traincast-fake", "version": 1}, "fake.traincast.json"
@@ -93,17 +94,63 @@ def anonymized(text: bytes, host: str) -> bytes:
     return _PATH.sub(b"<path>", _HOST_NAME.sub(rb'\1""', text))
 
 
-def write_summary(folder: Path, summary: dict[str, Any], sure_of_size: bool) -> None:
-    """Write what the profiler lacks. Rank 0 also clears the ranks that only an earlier, larger run had."""
+def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    """Write what the profiler lacks."""
     with draft_of(folder / f"rank{summary['rank']}.traincast.json") as draft:
         draft.write_text(json.dumps(FORMAT | summary, allow_nan=False) + "\n")
-    (folder / FAKE_FILE).unlink(missing_ok=True)
-    if summary["rank"] == 0 and sure_of_size:
-        for path in folder.iterdir():
-            if (match := _RANK_FILE.fullmatch(path.name)) and int(match[1]) >= summary["world_size"]:
-                path.unlink(missing_ok=True)
+
+
+def keep_earlier_trace(folder: Path, rank: int, size: int | None) -> None:
+    """Move a rank's files of an earlier run to a folder inside `folder`.
+
+    Rank 0 also moves a fake recording, and the ranks that only a run larger than `size` had.
+    """
+    ranks = {int(match[1]) for path in folder.iterdir() if (match := _RANK_FILE.fullmatch(path.name))}
+    own = [one for one in sorted(ranks) if one == rank or (rank == 0 and size and one >= size)]
+    kept = [
+        _set_aside(folder, [f"rank{one}.pt.trace.json.gz", f"rank{one}.traincast.json"], _run_of(folder, one))
+        for one in own
+    ]
+    if rank == 0 and (folder / FAKE_FILE).exists():
+        kept.append(_set_aside(folder, [FAKE_FILE]))
+    if rank == 0 and kept:
+        say(f"the earlier trace is kept in {kept[0]}")
+
+
+def _run_of(folder: Path, rank: int) -> str:
+    """Return the start of the name that all ranks of a stored run share, if it has one."""
+    facts = folder / f"rank{rank}.traincast.json"
+    found = re.search(rb'"run": "(\w{8})', facts.read_bytes()) if facts.exists() else None
+    return found[1].decode() if found else ""
+
+
+def _set_aside(folder: Path, names: list[str], run: str = "") -> Path:
+    """Move files to the first folder `earlier-...` that has none of their names, and return that."""
+    places = (folder / f"earlier-{label}" for label in itertools.chain([run] if run else [], itertools.count(1)))
+    place = next(one for one in places if not any((one / name).exists() for name in names))
+    place.mkdir(exist_ok=True)
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            (folder / name).rename(place / name)
+    return place
+
+
+def fake_text(recording: dict[str, Any]) -> str:
+    return json.dumps(FAKE_FORMAT | recording, allow_nan=False, separators=(",", ":")) + "\n"
 
 
 def write_fake(folder: Path, recording: dict[str, Any]) -> None:
-    with draft_of(folder / FAKE_FILE) as draft:
-        draft.write_text(json.dumps(FAKE_FORMAT | recording, allow_nan=False, separators=(",", ":")) + "\n")
+    """Write a fake recording, and keep an earlier one that differs. Raises UsageError if that fails."""
+    path, text, kept = folder / FAKE_FILE, fake_text(recording), None
+    try:
+        with draft_of(path) as draft:
+            draft.write_text(text)
+            if path.exists() and path.read_bytes() != text.encode():
+                kept = _set_aside(folder, [FAKE_FILE])
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be written: {(error.strerror or str(error)).lower()}") from None
+    if kept:
+        say(f"the earlier recording is kept in {kept}")
+    for note in recording["notes"]:
+        say(f"note: {note}")
+    say(f"recorded {len(recording['operations']):,} operations of one step in {folder}")

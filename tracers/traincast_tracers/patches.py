@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,14 @@ class Patches:
             return wrapper(original, *args, **kwargs) if self._applied else original(*args, **kwargs)
 
         self.put(owner, name, uncompiled(patched) if compilable else patched)
+
+    def everywhere(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Do as `around`, also in the modules that have already imported the function."""
+        original = getattr(owner, name)
+        for module in list(sys.modules.values()):
+            for alias, value in list(getattr(module, "__dict__", {}).items()):
+                if value is original:
+                    self.around(module, alias, wrapper)
 
     def put(self, owner: Any, name: str, value: Any) -> None:
         self._applied.append((owner, name, vars(owner).get(name, _INHERITED), value))

@@ -48,6 +48,7 @@ class Recorder:
         self._waited = False
         self._known = known or {}
         self._folder = Path(settings.output).absolute()
+        self._has_written = False
         self._pid = os.getpid()
         self._plan: list[Stage] = []
         self._cleanup = contextlib.ExitStack()  # of the present attempt
@@ -258,10 +259,14 @@ class Recorder:
             if profile and profile.finished_steps:
                 self._write_trace(profile)
             if self.saved:
-                output.write_summary(self._folder, self._summary(), self.place.sure_of_size)
+                output.write_summary(self._folder, self._summary())
 
     def _write_trace(self, profile: Profile) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
+        if not self._has_written:
+            size = self.place.size if self.place.sure_of_size else None
+            output.keep_earlier_trace(self._folder, self.place.rank, size)
+            self._has_written = True
         options: dict[str, Any] = {"unfinished": profile.open_step, "anonymize": self.settings.anonymize}
         has_kernels = output.write_trace(self._folder, self.place.rank, profile.export, **options)
         self.saved = True

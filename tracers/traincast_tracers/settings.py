@@ -28,6 +28,8 @@ class Settings:
     anonymize: bool = False
     stop: bool = False
     fake: bool = False
+    walled: bool = False  # whatever the process writes is thrown away
+    offline: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("steps", 1), ("warmup", MIN_WARMUP), ("timed_steps", 0), ("batch", 1)):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Literal
 
 import numpy as np
@@ -106,15 +107,11 @@ def calibrate(evidence: Evidence, given: Topology | None = None, name: str = "cl
     stated = {"node", "network"} if given else {"node"} if generation_of(device_of(evidence)).sxm else set()
     health = check_health(evidence, starts(evidence, given, name)[0].nominal, stated)
     healthy = [sweep for sweep in evidence.sweeps if sweep not in health.left_out]
-    fitted = [sweep for sweep in healthy if _counts(sweep, healthy)]
+    fitted = [sweep for sweep in healthy if _counts(sweep, healthy) and sweep not in health.flattering]
     used = replace(evidence, sweeps=tuple(map(without_humps, fitted)))
     solution, spreads = solve(starts(used, given, name), used)
     start = solution.start
     values = {key: float(f"{value:.4g}") for key, value in solution.values.items()}
-    estimates = tuple(
-        FittedFigure(each, values.get(each.key, each.nominal), spreads.get(each.key))
-        for each in parameters(start, used)
-    )
     topology = with_values(start.topology, values)
     curves = tuple(
         _curve(
@@ -126,12 +123,30 @@ def calibrate(evidence: Evidence, given: Topology | None = None, name: str = "cl
         for sweep in (*evidence.sweeps, *fell_back)
         if sweep.devices <= topology.node.devices
     )
+    if rejection := _worse_than_start([curve for curve in curves if curve.fitted]):
+        start, topology, values, spreads = replace(start, notes=(*start.notes, rejection)), start.nominal, {}, {}
+        curves = tuple(replace(curve, after=curve.before) for curve in curves)
+    estimates = tuple(
+        FittedFigure(each, values.get(each.key, each.nominal), spreads.get(each.key))
+        for each in parameters(start, used)
+    )
     calibration = _record(used, set(values), start.rate_key, curves)
     notes = tuple(dict.fromkeys((*topology.notes, *start.notes)))
     topology = topology.model_copy(update={"name": name, "notes": notes, "calibration": calibration})
     warnings = (*evidence.warnings, *_warnings(calibration, estimates, [curve for curve in curves if curve.fitted]))
     health = replace(health, left_out=(*health.left_out, *fell_back))
     return TopologyFit(topology, health, estimates, curves, used.links, warnings)
+
+
+def _worse_than_start(curves: list[FittedCurve]) -> str:
+    """Return why the fit is not kept, if it misses the sizes of training by more than its start does."""
+    if not curves:
+        return ""
+    before = median(abs(math.expm1(error)) for curve in curves for error in curve.errors(curve.before))
+    after = median(abs(math.expm1(error)) for curve in curves for error in curve.errors(curve.after))
+    if after <= max(before, LEAST_ERROR):
+        return ""
+    return f"The fit ({after:.1%} off) was worse than its start ({before:.1%} off), so the prior figures are kept."
 
 
 def _counts(sweep: SizeSweep, sweeps: list[SizeSweep]) -> bool:

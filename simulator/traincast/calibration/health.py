@@ -30,6 +30,11 @@ OVER_THE_DATA_SHEET = 2.0  # no tuning gains this much: the topology is another 
 # A row is stray if it takes a tenth longer than a message at least four times its size.
 HUMP, HUMP_SPAN = 1.1, 4
 
+# What becomes of a run that is far below its data sheet.
+_AS_IT_IS = "No run of its kind does better, so the fit describes the cluster as it is."
+_AT_SCALE = "Smaller runs do not show it, so the network is fitted without them, as it is at this size."
+_LONE = "Other runs of this size do better."
+
 
 @dataclass(frozen=True)
 class RunCheck:
@@ -40,12 +45,17 @@ class RunCheck:
     expected: float
     has_data_sheet: bool  # False if the hardware was guessed from these same logs
 
+    @property
+    def share(self) -> float:
+        return self.measured / self.expected
+
 
 @dataclass(frozen=True)
 class ClusterHealth:
     checks: tuple[RunCheck, ...]
     findings: tuple[HealthFinding, ...]
     left_out: tuple[SizeSweep, ...]
+    flattering: tuple[SizeSweep, ...] = ()  # healthy runs, too small to show a fault that all larger ones have
 
 
 def without_fall_backs(evidence: Evidence, given: Topology | None) -> tuple[Evidence, list[SizeSweep]]:
@@ -103,9 +113,19 @@ def check_health(evidence: Evidence, nominal: Topology, stated: set[str]) -> Clu
             if problem := _out_of_line(check, list(best_by_nodes.values()), nominal):
                 findings.setdefault((check.sweep.source, "out of line"), problem)
                 left_out.append(check.sweep)
-    for check in _fastest_of_each_width([check for check in large if check.sweep not in left_out]):
-        if problem := _below_data_sheet(check, nominal):
-            findings[check.sweep.source, f"slow {check.sweep.shape}"] = problem
+    comparable = [check for check in large if check.has_data_sheet and check.sweep.operation in TRAINING_OPERATIONS]
+    comparable = sorted((check for check in comparable if check.sweep not in left_out), key=lambda one: one.share)
+    flattering = []
+    for check in comparable:
+        width = [one for one in comparable if _width(one.sweep) == _width(check.sweep)]
+        is_lone = any(one.sweep.nodes >= check.sweep.nodes and not _is_slow(one, nominal) for one in width)
+        smaller = [one.sweep for one in width if check.share < OF_THE_DATA_SHEET * one.share and not is_lone]
+        smaller = [sweep for sweep in smaller if sweep.nodes < check.sweep.nodes and _is_slow(check, nominal)]
+        if problem := _against_data_sheet(check, nominal):
+            outcome = _LONE if is_lone else _AT_SCALE if smaller else _AS_IT_IS
+            problem += f" {outcome}" if _is_slow(check, nominal) else ""
+            findings.setdefault((check.sweep.source, f"slow {_width(check.sweep)}"), problem)
+            flattering += smaller
     for sweep in evidence.sweeps:
         if problem := _hump(sweep):
             findings.setdefault((sweep.source, "hump"), problem)
@@ -117,7 +137,7 @@ def check_health(evidence: Evidence, nominal: Topology, stated: set[str]) -> Clu
             reach = f"One NIC reaches {test.value / line:.0%} of its rate, {format_bit_rate(line)}."
             findings[test.source, "slow link"] = f"{reach} Check the port's speed, and its PCIe slot's width."
     found = (HealthFinding(log, problem) for (log, _), problem in findings.items())
-    return ClusterHealth(tuple(checks), (*evidence.findings, *found), tuple(left_out))
+    return ClusterHealth(tuple(checks), (*evidence.findings, *found), tuple(left_out), tuple(flattering))
 
 
 def without_humps(sweep: SizeSweep) -> SizeSweep:
@@ -231,42 +251,37 @@ def _stated_cause(sweep: SizeSweep, nics: int | None) -> str:
     return ""
 
 
-def _fastest_of_each_width(checks: list[RunCheck]) -> list[RunCheck]:
-    """Return a run in a node and one between nodes, for each number of devices: the fastest, if all are slow."""
-    widths: dict[tuple[bool, int], list[RunCheck]] = {}
-    for check in checks:
-        if check.has_data_sheet and check.sweep.operation in TRAINING_OPERATIONS:
-            widths.setdefault((check.sweep.crosses_network, check.sweep.devices), []).append(check)
-    return [
-        max(alike, key=lambda check: (check.measured >= OF_THE_DATA_SHEET * check.expected, check.measured))
-        for alike in widths.values()
-    ]
+def _width(sweep: SizeSweep) -> tuple[bool, int]:
+    return sweep.crosses_network, sweep.devices
 
 
-def _below_data_sheet(check: RunCheck, nominal: Topology) -> str:
+def _is_slow(check: RunCheck, nominal: Topology) -> bool:
+    inside, between = nominal.node.link, nominal.network.link
+    firm = between.transport == "rdma" if check.sweep.crosses_network else inside and inside.kind == "nvlink"
+    return check.share < (OF_THE_DATA_SHEET if firm else OF_A_LOOSE_DATA_SHEET)
+
+
+def _against_data_sheet(check: RunCheck, nominal: Topology) -> str:
     sweep, node, link = check.sweep, nominal.node, nominal.network.link
-    firm = link.transport == "rdma" if sweep.crosses_network else node.link is not None and node.link.kind == "nvlink"
     if check.measured > OVER_THE_DATA_SHEET * check.expected and sweep.crosses_network:
         rates = f"{_gb(check.measured)} is far more than the {_gb(check.expected)} that the network should give"
         return f"{rates}: check node.nics and network.link in the topology, and that the log is this cluster's."
     if check.measured > OVER_THE_DATA_SHEET * check.expected:
         rates = f"{_gb(check.measured)} is far more than the {_gb(check.expected)} that the node's link should give"
         return f"{rates}: check node.link in the topology, and that the log is this cluster's."
-    if check.measured >= (OF_THE_DATA_SHEET if firm else OF_A_LOOSE_DATA_SHEET) * check.expected:
+    if not _is_slow(check, nominal):
         return ""
     expected = f"{check.measured / check.expected:.0%} of the {_gb(check.expected)} expected"
     rates = f"{_gb(check.measured)} of bus bandwidth, {expected}"
-    kept = "No run of its kind does better, so the fit describes the cluster as it is."
     if not sweep.crosses_network:
-        share = "The links between GPUs are slow"
-        return f"{share}: {rates}. {_cause(sweep, sweep)} {kept}"
+        return f"The links between GPUs are slow: {rates}. {_cause(sweep, sweep)}"
     nics = max(1, round(node.nics * sweep.devices / node.devices))
     reach = check.measured * max(1, len(sweep.groups)) / (nics * link.bandwidth)
     usual = "Likely causes: no GPUDirect RDMA, NICs that NCCL does not use, PCIe ACS, or a busy fabric."
     if link.transport == "tcp":
         usual = "Likely causes: too few sockets (NCCL_SOCKET_NTHREADS, NCCL_NSOCKS_PERTHREAD), or the wrong interface."
     cause = _stated_cause(sweep, nics) or usual
-    return f"The links reach {reach:.0%} of their rate ({nics} x {link.label}): {rates}. {cause} {kept}"
+    return f"The links reach {reach:.0%} of their rate ({nics} x {link.label}): {rates}. {cause}"
 
 
 def _gb(bytes_per_s: float) -> str:

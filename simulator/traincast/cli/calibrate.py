@@ -32,7 +32,7 @@ def calibrate(
     Example: traincast calibrate one-node.log two-nodes.log four-nodes.log -o lab.yaml
     """
     from traincast.calibration.fit_topology import calibrate_logs
-    from traincast.files.output import write_files
+    from traincast.files.output import sealed, write_files
     from traincast.files.shipped import locate
     from traincast.network.load import load_topology
     from traincast.network.write import topology_yaml
@@ -42,7 +42,7 @@ def calibrate(
     if report and report.resolve() == output.resolve():
         raise InputError(f"{report}: given as both --output and --report; choose two files")
     fit = calibrate_logs(logs, load_topology(topology) if topology else None, output.stem, nodes, devices_per_node)
-    contents = {output: topology_yaml(fit.topology, _HEADING)}
+    contents = {output: sealed(topology_yaml(fit.topology, _HEADING))}
     if report:
         contents[report] = words.calibration_page(fit)
     inputs = [*logs, *(file for folder in logs if folder.is_dir() for file in folder.iterdir())]

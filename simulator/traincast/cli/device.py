@@ -63,7 +63,7 @@ def fit(
 
     from traincast.devices.catalogue import load_device, match_device
     from traincast.devices.device_file import device_yaml
-    from traincast.files.output import write_files
+    from traincast.files.output import sealed, write_files
     from traincast.progress import progress
     from traincast.units import format_seconds
     from traincast.workloads.device_fit import fit_device
@@ -83,7 +83,8 @@ def fit(
         fitted, comparisons = fit_device(sheet, traces, runs, load_workload(reference) if reference else None)
     inputs = [*measurements, *(Path(name) for name in (device, reference) if name)]
     heading = "# Fitted by traincast device fit.\n"
-    write_files({output: heading + device_yaml(replace(fitted, name=output.stem))}, marks=[heading], inputs=inputs)
+    text = sealed(heading + device_yaml(replace(fitted, name=output.stem)))
+    write_files({output: text}, marks=[heading], inputs=inputs)
 
     rows = [
         [each.label, format_seconds(each.measured_s)]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from traincast.files.table import Row
     from traincast.studies.extrapolation.series import Estimate
 
-SHOWN_ROWS = 40
+SHOWN_ROWS, SHOWN_SURPRISES = 40, 8
 
 
 def extrapolate(
@@ -45,6 +45,11 @@ def extrapolate(
     if output:
         write_files({output: series.filled_csv(given, answers)}, marks=series.ADDED_COLUMNS[:1], inputs=[table])
     estimates = {row: one for row, one in zip(given.rows, answers, strict=True) if not isinstance(one, InputError)}
+    surprises = [f"Line {row.line}: {one.surprise}" for row, one in estimates.items() if one.surprise]
+    for line in surprises[:SHOWN_SURPRISES]:
+        say(line)
+    if more := len(surprises[SHOWN_SURPRISES:]):
+        say(f"Outside the expected range too: {counted(more, 'more row')}.")
     _print_estimates(estimates, format_of(given).measurement, SHOWN_ROWS if output else None)
     for error in errors:
         say(f"Not predicted: {error}", aside=True)

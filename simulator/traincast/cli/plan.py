@@ -49,9 +49,11 @@ def plan(
     if not (found := on_first_rank(lambda executor: run_layouts(model, values, output, workers, executor))):
         return
     if as_json:
+        for line in found.surprises:
+            say(line, aside=True)
         print_json([one.row for one in found.finalists])
     else:
-        for line in opening_lines(found):
+        for line in (*found.surprises, *opening_lines(found)):
             say(line)
         say()
         header, rows = layout_table(found)

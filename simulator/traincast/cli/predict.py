@@ -64,7 +64,7 @@ def predict(
 
     Example: traincast predict resnet50 --topology dgx1-v100 --nodes 1,2,4 --set network.link=ethernet-25g
     """
-    from traincast.predict.request import details, predict_row
+    from traincast.predict.request import details, predict_row, surprises
     from traincast.predict.shortfall import shortfall
     from traincast.predict.sizes import requests_of, warnings_of
     from traincast.progress import tracked
@@ -85,6 +85,8 @@ def predict(
     job = requests[-1].case.job()
     if timeline:
         _write_timeline(requests[-1], timeline, [Path(topology), *paths])
+    for line in surprises(requests[0].evidence):
+        say(line, aside=as_json)
     if as_json:
         print_json([row | details(r.case.job(), one) for r, one, row in zip(requests, predictions, rows, strict=True)])
     else:

@@ -80,7 +80,7 @@ def import_files(
     Example: traincast topology import smi.txt topology.conf --device a100 -o lab.yaml
     """
     from traincast.errors import suggest
-    from traincast.files.output import write_files
+    from traincast.files.output import sealed, write_files
     from traincast.network.importers.assemble import import_topology
     from traincast.network.importers.facts import NOT_USED, WARNING
     from traincast.network.links import NetworkLink, catalogue
@@ -96,7 +96,7 @@ def import_files(
     rows = summary(overview_of(cluster))
     heading = "Imported by traincast. Check the notes; edit it as any other topology."
     write_files(
-        {output: topology_yaml(cluster, heading)},
+        {output: sealed(topology_yaml(cluster, heading))},
         marks=[heading],
         inputs=[*files, *(Path(name) for name in (device, node) if name)],
     )

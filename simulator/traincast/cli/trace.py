@@ -30,6 +30,10 @@ def trace(
     name: Annotated[str | None, Option(help="What reports call the model.")] = None,
     stop: Annotated[bool, Option("--stop", help="End the job once it is recorded.")] = False,
     fake: Annotated[bool, Option("--fake", help="Run the command on fake tensors: no GPU is needed.")] = False,
+    allow_network: Annotated[bool, Option("--allow-network", help="With --fake: let it reach other hosts.")] = False,
+    unprotected: Annotated[
+        bool, Option("--unprotected", help="With --fake: let it change real files. For a throw-away container.")
+    ] = False,
     anonymize: Annotated[bool, Option("--anonymize", help="Leave out host names and paths.")] = False,
 ) -> None:
     """Record a few steps of a training job, alone or under mpirun, torchrun or srun.
@@ -42,4 +46,5 @@ def trace(
     """
     flags: dict[str, object] = {"output": output, "model": model, "batch": batch, "precision": precision}
     flags |= {"steps": steps, "warmup": warmup, "timed-steps": timed_steps, "image-size": image_size, "fake": fake}
+    flags |= {"allow-network": allow_network, "unprotected": unprotected}
     exec_tracers("trace", flags | {"cpu": cpu, "name": name, "stop": stop, "anonymize": anonymize}, command)

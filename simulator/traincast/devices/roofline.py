@@ -5,6 +5,7 @@ and they overlap imperfectly when close. Caches, tile sizes and throttling are l
 exists the model supplies only the ratio between two settings. Where a product's shape is known, see kernels.py.
 """
 
+from collections.abc import Iterable
 from math import hypot, log
 
 from traincast.devices.catalogue import Device
@@ -54,6 +55,13 @@ def parse_precision(text: str) -> Precision:
     if (word := text.strip().lower()) not in spellings:
         raise InputError(f'"{text}" is not a precision; {suggest(text, [*names, "amp"])}')
     return spellings[word]
+
+
+def least_arithmetic_s(ops: Iterable[Op], device: Device, precision: Precision) -> float:
+    """Return the time of these operations at the device's peak, which no kernel passes. fp32 may run as tf32."""
+    peak = device.peak_flops("tf32" if precision == "fp32" else precision)
+    gains = {"conv": _FAST_CONV_GAIN if peak == device.fp32_flops else 1.0}
+    return sum((op.flops or 0) / gains.get(op.kind, 1.0) for op in ops if op.kind in ARITHMETIC) / peak
 
 
 class Roofline:

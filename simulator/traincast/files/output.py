@@ -1,16 +1,36 @@
 """Writing results so that a full disk or an interrupt leaves earlier ones whole."""
 
+import hashlib
 import io
+import itertools
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from traincast.errors import InputError
+from traincast.errors import InputError, InputWarning
 from traincast.files.packed import unpacked_start
 from traincast.units import KIB
 
 MARKED_BYTES = 64 * KIB  # a file's mark is this near its start
 UNRELATED = "exists, and is not an earlier output of this kind; move it or choose another output"
+_SEAL = "# Checksum, by which traincast tells whether this file was edited: "
+
+
+def sealed(text: str) -> str:
+    """Return a YAML file that people may edit, with a last line by which `write_files` tells whether they have."""
+    return f"{text}{_SEAL}{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}\n"
+
+
+def _keep_if_edited(path: Path, new: bytes) -> None:
+    """Rename a file that a sealed one is about to replace, unless its own seal is whole."""
+    if _SEAL.encode() not in new[-KIB:] or not path.exists():
+        return
+    old = path.read_bytes()
+    if old and old != sealed(old.decode(errors="replace").rpartition(_SEAL)[0]).encode(errors="replace"):
+        names = (path.with_stem(f"{path.stem}.earlier-{number}") for number in itertools.count(1))
+        kept = path.rename(next(name for name in names if not name.exists()))
+        warnings.warn(f"{path} may have been edited, so it is kept as {kept}.", InputWarning, stacklevel=2)
 
 
 def write_files(
@@ -19,7 +39,7 @@ def write_files(
     """Write every file beside its target first, and only then move them all into place.
 
     A file is replaced only if it is empty, or shares one of `marks` with its new content, as an earlier output of the
-    same kind does. With None the caller vouches for the targets.
+    same kind does. With None the caller vouches for the targets. An edited file is kept beside a `sealed` one.
     Raises InputError if a target is unrelated, one of `inputs` or not a plain file, or cannot be written.
     """
     encoded = {path: one.encode(errors="replace") if isinstance(one, str) else one for path, one in contents.items()}
@@ -42,6 +62,7 @@ def write_files(
                 file.flush()
                 os.fsync(file.fileno())
         for path, draft in drafts.items():
+            _keep_if_edited(path, encoded[path])
             draft.replace(path)
     except FileExistsError as error:
         raise InputError(f"{path}: cannot be written: {error.filename} is not a folder") from None

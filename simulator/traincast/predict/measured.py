@@ -13,6 +13,7 @@ from traincast.predict.rows.cells import SYNONYMS, Cells
 from traincast.predict.rows.hardware import shape_of, stated_hardware
 from traincast.predict.rows.software import stated_settings
 from traincast.strategies.job import Job
+from traincast.uncertainty.verdict import check_possible
 from traincast.units import counted
 from traincast.workloads.dlbs import read_dlbs_logs
 from traincast.workloads.load import squashed
@@ -93,18 +94,24 @@ def left_out(measurements: Sequence[Measurement], names: Sequence[str]) -> list[
 
 
 def evidence_of(measurement: Measurement, case_with: Callable[[dict[str, Any]], Case]) -> MeasuredCase:
-    """Raises InputError, at the measurement's place, if the study's cluster cannot have run it."""
+    """Raises InputError, at the measurement's place, if the study's cluster cannot have run it, or not that fast."""
     try:
         case = _case_of(measurement.values, case_with)
-        return MeasuredCase(case, _samples_per_s(measurement, case.job()))
+        job = case.job()
+        samples_per_s = _samples_per_s(measurement, job)
+        check_possible(job, case.device(job), (job.samples or 0) / samples_per_s)
+        return MeasuredCase(case, samples_per_s)
     except InputError as error:
         raise InputError(f"{measurement.place}: {error}") from None
 
 
 def _case_of(values: dict[str, Any], case_with: Callable[[dict[str, Any]], Case]) -> Case:
-    """A run's batch replaces the study's global batch, or the reverse, unless the study fixes both."""
+    """A run's batch replaces the study's global batch, or the reverse, unless the study fixes both.
+
+    A transformer's batch is its micro-batch, so there the study's global batch stays.
+    """
     case, stated = case_with(values), _BATCHES & values.keys()
-    if len(stated) != 1:
+    if len(stated) != 1 or (case.architecture and stated == {"batch"}):
         return case
     asked = case_with({key: value for key, value in values.items() if key not in stated}).size
     return case if asked.batch and asked.global_batch else case.sized(**dict.fromkeys(_BATCHES - stated))

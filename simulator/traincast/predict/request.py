@@ -1,8 +1,8 @@
 """One point of a sweep as one row of results: the prediction, memory and cost."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
-from math import prod
+from math import log, prod
 from typing import Any
 
 from traincast.engine.simulate import Result, simulate
@@ -16,12 +16,13 @@ from traincast.strategies.build import build_program, memory_of, stage_memories
 from traincast.strategies.job import Job
 from traincast.strategies.settings import item_bytes
 from traincast.uncertainty.posterior import Posterior
+from traincast.uncertainty.verdict import Verdict, judge
 from traincast.units import counted
 
 Row = dict[str, Any]
 
-MAX_SURPRISE = 3.0  # a measured throughput gets a warning past this ratio to the prediction before the fit; a choice
-MAX_MISFITS = 5
+MAX_MISFITS, MAX_SURPRISES = 5, 3
+NOT_SHOWN = "not known: slower than expected"
 # A step that is recorded span by span is folded past these, and a pipeline is shortened past the last.
 MAX_UNFOLDED_PASSES, MAX_UNFOLDED_EXCHANGES, MAX_DRAWN_PASSES = 8, 400, 2048
 
@@ -49,6 +50,8 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
     case, job = request.case, request.case.job()
     uncertainty = uncertainty_from(request.evidence)(job)
     prediction = predict(job, uncertainty, baseline=baseline_of(case, job))
+    if _slowness_unexplained(request.evidence):
+        prediction = replace(prediction, bottleneck=NOT_SHOWN)
     return prediction, prediction.figures() | _model_figures(case, job, prediction) | {
         "batch": job.workload.batch,
         "global_batch": prediction.samples_per_step,
@@ -84,23 +87,39 @@ def details(job: Job, prediction: Prediction) -> Row:
     }
 
 
+@lru_cache(maxsize=64)
+def verdicts(evidence: tuple[MeasuredCase, ...]) -> list[Verdict]:
+    jobs = [one.case.job() for one in evidence]
+    return [judge(job, (job.samples or 0) / one.samples_per_s) for job, one in zip(jobs, evidence, strict=True)]
+
+
+def _slowness_unexplained(evidence: tuple[MeasuredCase, ...]) -> bool:
+    """Tell whether the runs are all slow, with no healthy or one-device run to show what slows them."""
+    return bool(evidence) and all(one.outcome == "slow" and one.job.ranks > 1 for one in verdicts(evidence))
+
+
+def surprises(evidence: tuple[MeasuredCase, ...]) -> list[str]:
+    """Return what an answer must open with: the measured runs that are furthest outside their expected interval."""
+    outside = [one for one in verdicts(evidence) if one.outcome != "expected"]
+    outside.sort(key=lambda one: -abs(log(one.times_slower)))
+    lines = list(dict.fromkeys(one.surprise() for one in outside))
+    if more := len(lines[MAX_SURPRISES:]):
+        lines[MAX_SURPRISES:] = [f"Outside the expected range too: {counted(more, 'more run')}."]
+    if _slowness_unexplained(evidence):
+        lines[-1] += " The predictions carry that on. A run on fewer GPUs would help to find its cause."
+    return lines
+
+
 def misfits(evidence: tuple[MeasuredCase, ...]) -> list[str]:
-    """Return a warning for each measurement that is implausible, or that the predictions do not pass through."""
+    """Return a warning for each measurement that the predictions do not pass through."""
     posterior, lines = uncertainty_from(evidence), []
     for at, one in enumerate(evidence):
         job = one.case.job()
         program = build_program(job)
-        before, after = (
-            (program.samples or 0) / simulate(program, each(job, program).centre).step_s
-            for each in (Posterior(), posterior)
-        )
-        rate = f"{one.samples_per_s:,.1f} samples/s"
-        run = f"{job.workload.name} on {counted(job.ranks, 'device')} was measured at {rate}"
-        if cause := posterior.objection(at, after / one.samples_per_s):
-            lines.append(f"{run}, which {cause}.")
-        elif not 1 / MAX_SURPRISE < before / one.samples_per_s < MAX_SURPRISE:
-            advice = "Check its batch, and that its rate is over all GPUs, and distrust the fit if either is wrong"
-            lines.append(f"{run}, but is predicted at {before:,.1f} without the fit. {advice}.")
+        predicted = (program.samples or 0) / simulate(program, posterior(job, program).centre).step_s
+        if cause := posterior.objection(at, predicted / one.samples_per_s):
+            run = f"{job.workload.name} on {counted(job.ranks, 'device')}"
+            lines.append(f"{run} was measured at {one.samples_per_s:,.1f} samples/s, which {cause}.")
     return lines[:MAX_MISFITS]
 
 

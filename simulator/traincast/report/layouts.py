@@ -197,7 +197,8 @@ def layouts_report(plan: LayoutPlan, detail: StepDetail) -> Report:
     case, (answer, *sureness), (header, rows) = best.request.case, opening_lines(plan), layout_table(plan)
     for place, row in enumerate(rows, 1):
         row[0] = f"{place}. {row[0]}"
-    blocks: list[Block] = [Text(answer, "answer"), *map(Text, sureness)]
+    blocks: list[Block] = [Text(line, "warning") for line in plan.surprises]
+    blocks += [Text(answer, "answer"), *map(Text, sureness)]
     blocks += [
         breakdown_chart(frame, [f"Layout {place + 1}" for place in frame.index], "Where each layout's step goes."),
         TableBlock([name[0].upper() + name[1:] if "/" not in name else name for name in header], rows, 2, marked=[0]),
@@ -220,7 +221,7 @@ def layouts_report(plan: LayoutPlan, detail: StepDetail) -> Report:
         f"{prediction_text.heading(case, case.job())[0]}. Ranges are 80% intervals.",
         blocks,
         frame,
-        [answer, *sureness],
+        [*plan.surprises, answer, *sureness],
         {path: file_digest(path) for path in case.files()},
         record_of([case.topology]),
     )

@@ -37,6 +37,8 @@ from traincast.uncertainty.response import Response
 # A run is left out if that lowers chi-square by this much, and the others then miss it by this ratio. Both are choices.
 CONTRADICTION, LEAST_CONTRADICTION = 16.0, 1.25
 
+SUPERLINEAR = 1.25  # a GPU this many times as fast as in every smaller run of its job is questioned; a choice
+
 _STARTS = 3
 _NUDGE = 0.01
 _METROPOLIS_STEPS = 30
@@ -60,12 +62,45 @@ def fit_uncertainty(points: Sequence[tuple[Job, float]], priors: Priors = PRIORS
         for at, step_s in steps.items()
         if abs(step_s / run.step_s - 1) > AGREEMENT
     }
-    fit = ThroughputFit(list(repeats), priors)
-    while len(fit.runs) > 2 * len(repeats) / 3 and (found := fit.without_contradiction()):
+    runs = list(repeats)
+    while questioned := _superlinear(runs):
+        runs.remove(questioned[0])
+        distrusted |= dict.fromkeys(repeats[questioned[0]], questioned[1])
+    fit = ThroughputFit(runs, priors)
+    while len(fit.runs) > 2 * len(runs) / 3 and (found := fit.without_contradiction()):
         fit, run, times = found
         cause = f"contradicts the other runs, which suggest {times:.3g} times its throughput, so it was left out"
         distrusted |= dict.fromkeys(repeats[run], cause)
     return replace(fit.posterior(), distrusted=distrusted)
+
+
+def _superlinear(runs: Sequence[MeasuredRun]) -> tuple[MeasuredRun, str] | None:
+    """Return a run that puts its job far above linear scaling, and why it is left out.
+
+    Of a larger run and the best smaller one, that is the one further from its expected step.
+    """
+    for run in runs:
+        job = run.response.job
+        smaller = [one for one in runs if one.response.job.ranks < job.ranks and _same_pass(one.response.job, job)]
+        best = min(smaller, key=lambda one: one.step_s, default=None)
+        if best is None or best.step_s < SUPERLINEAR * run.step_s:
+            continue
+        expected_s = {one: simulate(one.response.program).step_s for one in (run, best)}
+        if best.step_s / run.step_s > SUPERLINEAR * expected_s[best] / expected_s[run]:  # sharding can gain some
+            odd = max(expected_s, key=lambda one: abs(math.log(one.step_s / expected_s[one])))
+            scaling = f"{best.step_s / run.step_s:.0%} of linear scaling from {best.response.job.ranks:,} devices"
+            return odd, f"would mean {scaling} to {job.ranks:,}, so it was left out; check its batch and its GPUs"
+    return None
+
+
+def _same_pass(one: Job, other: Job) -> bool:
+    """Tell whether each GPU of two jobs does the same work in a step, with the same software and kind of links."""
+    same_work = (one.workload.compute_s, one.settings) == (other.workload.compute_s, other.settings)
+    return same_work and parts_of(one).items() <= parts_of(other).items()
+
+
+def _layout(job: Job) -> object:
+    return job.workload.sharding, job.pipeline.stages
 
 
 def measured_runs(points: Sequence[tuple[Job, float]]) -> dict[MeasuredRun, dict[int, float]]:
@@ -156,7 +191,7 @@ class ThroughputFit:
     def without_contradiction(self) -> "tuple[ThroughputFit, MeasuredRun, float] | None":
         """Return the fit without the run that the others contradict most, that run, and how much faster they have it.
 
-        A slow run is believed unless one at least as large, on the same links, contradicts it.
+        Only runs of its own layout can contradict one; a slow one, only if they are as large and on the same links.
         """
         before, misses = self.chi_square(self.estimate), self.misses(self.estimate[None])[0]
         if len(self.runs) < 3 or before < CONTRADICTION:
@@ -164,6 +199,8 @@ class ThroughputFit:
         precision, candidates = self._whitening.T @ self._whitening, []
         for at in np.argsort(-np.abs(precision @ misses) / np.sqrt(np.diag(precision)))[:_SUSPECTS]:
             run, others = self.runs[at], [*self.runs[:at], *self.runs[at + 1 :]]
+            if all(_layout(one.response.job) != _layout(run.response.job) for one in others):
+                continue
             fit = ThroughputFit(others, self.priors)
             times = fit.times_slower(run)
             slow = times > LEAST_CONTRADICTION and any(_covers(one.response.job, run.response.job) for one in others)

@@ -31,13 +31,17 @@ def _call(module: str, function: str) -> None:
         sys.stderr.write(f"traincast: warning: the tracer could not start ({error!r}); the job goes on untraced\n")
 
 
+def _is_asked(setting: str) -> bool:
+    return bool(json.loads(os.environ.get("TRAINCAST_TRACE", '{"settings": {}}'))["settings"].get(setting))
+
+
 def _arm() -> None:
-    if not json.loads(os.environ.get("TRAINCAST_TRACE", '{"settings": {}}'))["settings"].get("fake"):
+    if not _is_asked("fake"):
         _call("script", "arm")
         return
     try:
         _tracers("fake.session").arm()
-    except Exception as error:  # the script must not run for real, or with half its guards
+    except Exception as error:  # the script must not run for real
         sys.stderr.write(f"traincast: --fake cannot run with this release of torch ({error!r})\n")
         os._exit(2)
 
@@ -83,6 +87,8 @@ if __name__ == "sitecustomize":
     if "TRAINCAST_TRACE" in os.environ:
         if os.environ.get("TRAINCAST_TRACE_PID") == str(os.getpid()):
             atexit.register(_call, "inject", "warn_if_untraced")
+        if _is_asked("offline"):
+            _call("fake.downloads", "explain_downloads")
         if "torch" in sys.modules:
             _arm()
         else:

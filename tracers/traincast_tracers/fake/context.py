@@ -1,11 +1,14 @@
 """The context manager, for a script that cannot run on fake tensors as a whole."""
 
 import copy
+import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from traincast_tracers.errors import say
+from traincast_tracers.inject import requested_fake
 from traincast_tracers.output import check_fake_folder
 from traincast_tracers.settings import Settings
 
@@ -22,12 +25,15 @@ class FakeTracer:
             tracer.record(build_model(), batch)
 
     Weights that are made inside the block are fake, and CUDA seems to be there. In place of `record`, the block may
-    run two steps of a training loop. Raises ValueError for a folder that cannot be used.
+    run two steps of a training loop; it ends at the first checkpoint after them, and none is written. There is no
+    wall: the block's other output is real. Raises ValueError for a folder that cannot be used.
     """
 
     def __init__(self, output: "str | os.PathLike[str]", *, batch: int | None = None, name: str | None = None) -> None:
         self._settings = Settings(os.fspath(output), batch=batch, name=name, fake=True)
-        check_fake_folder(Path(output))
+        if outer := requested_fake():  # only that command's output leaves its wall
+            self._settings = dataclasses.replace(self._settings, output=outer.output, walled=outer.walled)
+        check_fake_folder(Path(self._settings.output))
 
     def __enter__(self) -> "FakeTracer":
         from traincast_tracers.fake.session import Session
@@ -38,8 +44,13 @@ class FakeTracer:
         self._session.start()
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> bool:
+        from traincast_tracers.fake.saving import Recorded
+
         self._session.close("the job failed" if kind else "the block ended")
+        if kind is Recorded:
+            say("the block was ended at its first checkpoint, since its tensors are fake")
+        return kind is Recorded
 
     def record(
         self,

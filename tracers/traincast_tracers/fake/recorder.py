@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from traincast_tracers import output
-from traincast_tracers.errors import say
+from traincast_tracers.errors import UsageError, say
 from traincast_tracers.fake.operations import Operations
 from traincast_tracers.fake.values import FakeTensors
+from traincast_tracers.inject import requested_fake
 from traincast_tracers.progress import Progress
 from traincast_tracers.recorder import Recorder
 from traincast_tracers.settings import Settings, Stage
@@ -76,16 +77,20 @@ class FakeRecorder(Recorder):
         }
 
     def _save(self) -> None:
-        """The session writes the recording, once the script's files no longer need guarding."""
+        """The session writes the recording, as the script or the block ends."""
 
     def _report(self, why: str) -> None:
         if not self.recording:
             say(f"warning: {why} after {self.step} of the 2 steps that --fake takes; no trace was written")
 
     def write(self) -> None:
-        if self.recording:
-            output.write_fake(self._folder, self.recording)
-            for note in self.recording["notes"]:
-                say(f"note: {note}")
-            say(f"recorded {len(self.recording['operations']):,} operations of one step in {self.settings.output}")
-            self.recording = None
+        """Write the recording, or hand it to the `trace --fake` outside. Raises UsageError if that fails."""
+        recording, self.recording = self.recording, None
+        if recording and not requested_fake():
+            output.write_fake(self._folder, recording)
+        elif recording:
+            try:
+                with output.draft_of(self._folder / output.FAKE_FILE) as draft:
+                    draft.write_text(output.fake_text(recording))
+            except OSError as error:
+                raise UsageError(f"the recording cannot be put in TMPDIR: {str(error.strerror).lower()}") from None

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from traincast_tracers.errors import describe, say
+from traincast_tracers.errors import UsageError, describe, say
 from traincast_tracers.fake.callers import running_line
 from traincast_tracers.fake.cuda import CudaAsCpu, pretend_gpu
 from traincast_tracers.fake.distributed import pretend_group
-from traincast_tracers.fake.files import FileGuard
+from traincast_tracers.fake.downloads import needs_network
 from traincast_tracers.fake.kernels import choose_as_on_gpu
 from traincast_tracers.fake.recorder import FakeRecorder
+from traincast_tracers.fake.saving import Saves
 from traincast_tracers.fake.values import FakeTensors, NeedsValues
 from traincast_tracers.inject import requested_settings
 from traincast_tracers.patches import Patches
@@ -32,13 +33,13 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self.fakes = FakeTensors()
         self.recorder = FakeRecorder(settings, self.fakes)
-        self._guard = FileGuard(self.fakes)
+        self._saves = Saves(self.fakes, walled=settings.walled, may_end=self._may_end)
         self._stack = contextlib.ExitStack()
 
     def start(self) -> None:
         patches, mode = Patches(), CudaAsCpu(self.fakes)
         self._stack.callback(patches.undo)
-        self._guard.install()
+        self._saves.install(patches)
         self.fakes.install(patches)
         pretend_gpu(patches, mode)
         choose_as_on_gpu(patches, self.fakes, self._stack)
@@ -48,6 +49,10 @@ class Session:
         ScriptWatch(self.recorder).install()
         self._stack.enter_context(mode)
         self._stack.enter_context(self.fakes)
+
+    def _may_end(self) -> bool:
+        """Tell whether this is a FakeTracer's block that has nothing left to record."""
+        return bool(self.recorder.recording) and not self.recorder.settings.stop
 
     @property
     def _compile(self) -> Callable[..., Any]:
@@ -59,15 +64,17 @@ class Session:
         return leave_as_it_is
 
     def _finish(self, why: str) -> None:
-        """Clear up after the script, and write the recording."""
+        """Write the recording."""
         if self.recorder.begun:
             self.recorder.close(why)
-        self._guard.close()
         self.recorder.write()
 
     def at_exit(self) -> None:
-        self._finish("the job ended")
-        self._guard.install()  # other exit handlers, and destructors, may yet save something
+        try:
+            self._finish("the job ended")
+        except UsageError as error:
+            say(str(error))
+            os._exit(2)
 
     def close(self, why: str) -> None:
         try:
@@ -102,7 +109,7 @@ def arm() -> None:
             sys.stdout.flush()
             os._exit(2)
         report(kind, error, trace)
-        if isinstance(error, Exception) and not session.recorder.recording:
+        if isinstance(error, Exception) and not session.recorder.recording and not needs_network(error):
             line = running_line(reversed(list(traceback.walk_tb(trace))))
             say(f"{line}: the script failed on fake tensors ({describe(error)}); {_OTHER_WAY}")
 

@@ -33,7 +33,8 @@ def plan_report(plan: Plan, sweep: Sweep, choice: Choice) -> Report:
     chosen, (answer, *reasons) = _chosen(choice), _advice(plan, sweep, choice)
     outcomes = [f"{title}: {_name(sweep, row)}: {_outcome(plan, sweep, row)}" for row, title in chosen.items()]
     cautions = [*warnings(sweep), trust(sweep)]
-    blocks: list[Block] = [Text(answer, "answer" if choice.cheapest is not None else "warning")]
+    blocks: list[Block] = [Text(line, "warning") for line in sweep.surprises]
+    blocks += [Text(answer, "answer" if choice.cheapest is not None else "warning")]
     if choice.pareto:
         chart, table = _cost_time_chart(plan, sweep, choice, chosen), _options_table(plan, sweep, choice, chosen)
         blocks += [chart, *map(Text, reasons), table]
@@ -46,7 +47,7 @@ def plan_report(plan: Plan, sweep: Sweep, choice: Choice) -> Report:
         _goal(plan, sweep),
         blocks + assumptions(sweep),
         results(sweep),
-        [answer, *reasons, "", *outcomes, "", *cautions],
+        [*sweep.surprises, answer, *reasons, "", *outcomes, "", *cautions],
         sweep.inputs,
         record_of(topologies(sweep)),
     )

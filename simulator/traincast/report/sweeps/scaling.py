@@ -37,7 +37,8 @@ def scaling_report(experiment: Scaling, sweep: Sweep, findings: Findings) -> Rep
     cautions = [line for line in cautions if not recommendation.startswith(line.removesuffix("."))]
     if rows["cost_per_hour"].notna().any() and "currency" not in experiment.model_fields_set:
         cautions.append(f'Prices are taken to be in {experiment.currency}; the key "currency" names another.')
-    blocks: list[Block] = [Text(recommendation, "answer"), *_overview(answer, sweep)]
+    blocks: list[Block] = [Text(line, "warning") for line in sweep.surprises]
+    blocks += [Text(recommendation, "answer"), *_overview(answer, sweep)]
     blocks += [Text(" ".join(cautions), "warning")] if cautions else []
     blocks += [Heading("How sure it is", tag=weakest(rows["basis"])), Bullets([*reasons, trust(sweep)])]
     if decision := findings.decision:
@@ -54,7 +55,7 @@ def scaling_report(experiment: Scaling, sweep: Sweep, findings: Findings) -> Rep
     meaning = "100% efficiency means that N GPUs train N times as fast as one"
     if any(one.prediction and one.prediction.baseline_devices > 1 for one in findings.steps.values()):
         meaning = "Efficiency is a GPU's speed, over its speed in the smallest job that holds the model"
-    said = [recommendation, *reasons]
+    said = [*sweep.surprises, recommendation, *reasons]
     if findings.options:
         said += ["", *answer.reach_lines(), *answer.best_change()]
     return Report(

@@ -23,6 +23,7 @@ from traincast.uncertainty.fit_throughput import fit_uncertainty
 from traincast.uncertainty.interval import interval_of
 from traincast.uncertainty.posterior import Posterior
 from traincast.uncertainty.priors import PRIORS, Priors
+from traincast.uncertainty.verdict import check_possible, judge
 from traincast.units import GIB
 from traincast.workloads.load import squashed
 
@@ -34,6 +35,7 @@ ADDED_COLUMNS = (
     "fits",
     "prediction_notes",
 )
+SHORT = 1 / 16  # of a transformer's usual sequence: the least that a row which states none may have run with
 ROW_COST = 5  # a row, with its share of a fit, takes about as long as this many points of a sweep
 ROWS_PER_TASK = 40  # a longer series is fitted again in each of the processes that share it
 
@@ -50,6 +52,7 @@ class Estimate:
     fits: bool | None
     remedy: str  # the one measurement that would narrow it most
     notes: tuple[str, ...]
+    surprise: str = ""  # of a measured row that is outside its expected interval
 
     @property
     def step_range(self) -> tuple[float, float]:
@@ -147,6 +150,7 @@ def estimate_series(
     for row in measured:
         try:
             step_s = measured_step_s(row, built := build(row))
+            _check_possible(row, built, step_s)
             shown[row] = built
             points.append((built.job, (built.program.samples or 0) / step_s))
         except InputError as error:
@@ -160,7 +164,22 @@ def estimate_series(
         if row in places and isinstance(answer, Estimate):
             cause = posterior.objection(places[row], measured_step_s(row, shown[row]) / answer.step_s)
             answer = replace(answer, notes=(f"line {row.line} {cause}", *answer.notes)) if cause else answer
+            if not shown[row].run.stands_in:
+                answer = replace(answer, surprise=judge(shown[row].job, measured_step_s(row, shown[row])).surprise())
         yield answer
+
+
+def _check_possible(row: Row, built: BuiltRun, step_s: float) -> None:
+    """Raise InputError for a row that passes a physical limit, however its empty cells are filled."""
+    job, case = built.job, built.run.case
+    device = None if built.run.stands_in else case.device(job)
+    least_work = 1.0 if case.size.sequence or format_of(row.table) is TRANSFORMER or not job.workload.model else SHORT
+    if device and job.workload.precision == "fp32" and not row.text("precision"):
+        least_work *= min(1.0, device.peak_flops("tf32") / device.peak_flops("fp16"))
+    try:
+        check_possible(job, device, step_s, least_work)
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}. It was left out") from None
 
 
 def _estimate(row: Row, built: BuiltRun, posterior: Posterior) -> Estimate:
@@ -192,6 +211,9 @@ def filled_csv(table: Table, answers: Sequence[Answer]) -> str:
         else:
             rates, memory_gib = (answer.samples_per_s, answer.low, answer.high), answer.memory_bytes / GIB
             added = [float(f"{one:.6g}") or None for one in (*rates, answer.step_s, *answer.step_range, memory_gib)]
-            added += [{True: "yes", False: "no", None: ""}[answer.fits], " | ".join(answer.notes)]
+            added += [
+                {True: "yes", False: "no", None: ""}[answer.fits],
+                " | ".join(filter(None, (answer.surprise, *answer.notes))),
+            ]
         rows.append([*(row.cells[at] for at in kept), *added])
     return csv_text([*(table.header[at] for at in kept), *ADDED_COLUMNS], rows)

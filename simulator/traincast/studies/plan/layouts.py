@@ -15,12 +15,12 @@ from traincast.predict.case import KEYS, Case, check_one_batch
 from traincast.predict.caveats import caveats
 from traincast.predict.measured import MeasuredCase, left_out, read_measurements
 from traincast.predict.prediction import Prediction
-from traincast.predict.request import Request, Row, details, misfits, predict_row, uncertainty_from
+from traincast.predict.request import Request, Row, details, misfits, predict_row, surprises, uncertainty_from
 from traincast.predict.shortfall import shortfall
 from traincast.progress import progress
 from traincast.studies.decision.rule import win_chances
 from traincast.studies.experiment import Experiment, Grid, settings_of
-from traincast.studies.plan.search import SearchResult, search
+from traincast.studies.plan.search import SearchResult, search_under_fit
 from traincast.studies.plan.space import FRAMEWORK
 from traincast.studies.sweeps.choices import with_choices
 from traincast.studies.sweeps.sweep import measured_by_workload
@@ -52,6 +52,7 @@ class LayoutPlan:
     experiment: LayoutSearch
     finalists: list[Finalist]  # fastest first
     search: SearchResult
+    surprises: list[str]  # measured runs that are far from what was expected; the answer opens with them
     warnings: list[str]
     training: str | None  # what the time of training counts
 
@@ -73,8 +74,8 @@ def plan_layouts(document: Document, options: Options) -> LayoutPlan:
     many = case.architecture and case.devices >= GPUS_WORTH_PROCESSES
     with workers_for(options, POINTS_WORTH_PROCESSES if many else experiment.top) as workers:
         with progress("Searching the layouts") as advance:
-            found = search(
-                case,
+            found = search_under_fit(
+                request,
                 top=experiment.top,
                 mapper=lambda work, cases: _counted(workers.map(work, cases), advance),
                 at_once=workers.count,
@@ -90,11 +91,10 @@ def plan_layouts(document: Document, options: Options) -> LayoutPlan:
         row |= details(one.case.job(), prediction) | {"settings": {**given, **choices}}
         row |= experiment.training.figures(one, row) if experiment.training else {}
         finalists.append(Finalist(one, prediction, row, chance))
-    if evidence:
-        finalists.sort(key=lambda one: one.prediction.step_s)
     best = finalists[0]
     training = experiment.training.assumptions(best.request, best.row) if experiment.training else None
-    return LayoutPlan(experiment, finalists, found, caveats([one.case for one in requests]) + doubts, training)
+    warnings = caveats([one.case for one in requests]) + doubts
+    return LayoutPlan(experiment, finalists, found, surprises(evidence), warnings, training)
 
 
 def _evidence(grid: Grid, experiment: LayoutSearch, case: Case) -> tuple[tuple[MeasuredCase, ...], list[str]]:

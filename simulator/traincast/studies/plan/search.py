@@ -7,6 +7,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -16,11 +17,15 @@ from traincast.engine.scale_factors import NOMINAL, ScaleFactors
 from traincast.engine.simulate import simulate
 from traincast.errors import InputError
 from traincast.predict.case import Case
+from traincast.predict.request import Request, uncertainty_from
 from traincast.strategies.build import build_program, memory_of
 from traincast.strategies.job import Job
+from traincast.studies.decision.what_if import speed_of
 from traincast.studies.plan.bound import StepBounds
 from traincast.studies.plan.space import AXES, Space
 from traincast.studies.sweeps.choices import Choices, with_choices
+
+FITTED_FINALISTS = 5  # at least so many are predicted in full, since a fit moves each layout by its own amount
 
 # How far a layout has come: it has its mesh and micro-batch, its schedule, its strategy, and is known to fit.
 Progress = Literal["split", "pipeline", "sharding", "fits"]
@@ -77,6 +82,29 @@ def search(
     best = [layout for _, _, layout in sorted(state.best.values())[:top]]
     refusal = next((rule for rule, _ in state.refusals.most_common(1)), None)
     return SearchResult(best, None if best else state.smallest(), refusal, state.simulated)
+
+
+def search_under_fit(
+    request: Request, max_global_batch: int | None = None, top: int = 1, *, mapper: Mapper = map, at_once: int = 1
+) -> SearchResult:
+    """Search under the figures that the request's measured runs give. A measured layout is a candidate too."""
+    case, evidence = request.case, request.evidence
+    if not evidence:
+        return search(case, max_global_batch, top, mapper=mapper, at_once=at_once)
+    largest = max(evidence, key=lambda one: one.case.devices).case.job()
+    scales = uncertainty_from(evidence)(largest).centre
+    found = search(case, max_global_batch, max(top, FITTED_FINALISTS), scales=scales, mapper=mapper, at_once=at_once)
+    space, speeds = Space(case, max_global_batch), {}
+    for choices in (*filter(None, (space.choices_of(one.case) for one in evidence)), *found.best):
+        with suppress(InputError):  # a layout that ran on other nodes may not divide these
+            own = replace(request, case=with_choices(case, choices))
+            if own.case.fits(own.case.job()) is not False or any(_same_run(own.case, one.case) for one in evidence):
+                speeds.setdefault(round(speed_of(own), 9), choices)  # the search may have found a measured one
+    return replace(found, best=[speeds[speed] for speed in sorted(speeds, reverse=True)[:top]])
+
+
+def _same_run(one: Case, other: Case) -> bool:
+    return (one.devices, one.job().mesh, one.job().workload) == (other.devices, other.job().mesh, other.job().workload)
 
 
 class _Search:

@@ -16,6 +16,7 @@ MAX_PASS_TOKENS = 32_768  # in a micro-batch of more than one sample, for each c
 SMALL_BUBBLE = 0.01  # once it is this share of a step, no more virtual stages are tried
 HYBRID_STEP = 4  # hybrid sharding is tried over 1, 4, 16, ... nodes
 FRAMEWORK = "megatron"  # all layouts are compared under one
+_SIZES = ("nodes", "devices_per_node", "global_batch", "accumulation")
 LARGE_BUCKET = "100 MiB"
 
 
@@ -34,6 +35,15 @@ class Space:
         for split in self.splits():
             for rest in product(self.pipelines(split), self.shardings(split), self.recomputations()):
                 yield {**split, **rest[0], **rest[1], **rest[2]}
+
+    def choices_of(self, run: Case) -> Choices:
+        """Return the settings of a run that this space leaves open, or none if it is outside the space."""
+        stated = run.size.model_dump(exclude_unset=True) | run.settings.model_dump(exclude_unset=True)
+        asked = self.case.size.model_dump(exclude_unset=True) | self.case.settings.model_dump(exclude_unset=True)
+        layout = {key: value for key, value in stated.items() if key not in _SIZES and value is not None}
+        if any(asked.get(key, value) != value for key, value in layout.items()) or not self.case.size.global_batch:
+            return {}
+        return self._open(layout | {"batch": run.workload().batch or 1})
 
     def splits(self) -> Iterator[Choices]:
         """Yield the sizes of the mesh's axes, with each micro-batch."""

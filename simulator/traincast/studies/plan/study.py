@@ -17,12 +17,12 @@ from traincast.files.document import Document
 from traincast.files.schema import Count, Positive, Seconds
 from traincast.network.topology import MAX_NODES
 from traincast.predict.case import TOPOLOGY_KEYS, Case
-from traincast.predict.request import Request, Row, predict_rows, uncertainty_from
+from traincast.predict.request import Request, Row, predict_rows
 from traincast.studies.decision.changes import Change, single_changes
 from traincast.studies.decision.decide import Decision, Option, decide
 from traincast.studies.decision.rule import TIE, Rule
 from traincast.studies.experiment import Experiment, Grid, Share, settings_of
-from traincast.studies.plan.search import search
+from traincast.studies.plan.search import search_under_fit
 from traincast.studies.plan.space import Space
 from traincast.studies.sweeps.choices import with_choices
 from traincast.studies.sweeps.sweep import Options, Sweep, run_sweep
@@ -69,12 +69,7 @@ class _BestLayouts:
     def __call__(self, requests: list[Request]) -> list[Row]:
         rows = []
         for request in requests:
-            found = search(request.case, self.max_global_batch)
-            if request.evidence and found.best:  # again, with the figures that the measured runs give that layout
-                job = with_choices(request.case, found.best[0]).job()
-                found = search(
-                    request.case, self.max_global_batch, scales=uncertainty_from(request.evidence)(job).centre
-                )
+            found = search_under_fit(request, self.max_global_batch)
             choices = next(iter(found.best), found.smallest) or {}
             (row,) = predict_rows([replace(request, case=with_choices(request.case, choices))])
             rows.append(row | {"settings": dict(choices)})

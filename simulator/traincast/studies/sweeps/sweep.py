@@ -14,7 +14,7 @@ from traincast.predict.case import Case, check_one_batch
 from traincast.predict.caveats import caveats
 from traincast.predict.cost import stale_prices
 from traincast.predict.measured import MeasuredCase, Measurement, evidence_of, left_out, read_measurements
-from traincast.predict.request import Request, Row, misfits, predict_rows
+from traincast.predict.request import Request, Row, misfits, predict_rows, surprises
 from traincast.progress import progress
 from traincast.studies.experiment import Entry, Experiment, Grid, Point
 from traincast.studies.sweeps.choices import with_choices
@@ -43,6 +43,7 @@ class Sweep:
     inputs: dict[Path, str]  # the files that were read, and their SHA-256
     notes: list[str]
     unpriced: str | None  # why costs were left out
+    surprises: list[str]  # measured runs that are far from what was expected; an answer opens with them
 
     @property
     def ran(self) -> pd.DataFrame:
@@ -99,7 +100,8 @@ def run_sweep(
     if experiment.training:
         largest = max((at for at, row in enumerate(rows) if "error" not in row), key=lambda at: rows[at]["devices"])
         notes.append(experiment.training.assumptions(requests[largest], rows[largest]))
-    return Sweep(grid, points, requests, table, _measured_table(measured), digests.files, notes, unpriced)
+    opening = [line for own in evidence.values() for line in surprises(own)]
+    return Sweep(grid, points, requests, table, _measured_table(measured), digests.files, notes, unpriced, opening)
 
 
 def _caveats(grid: Grid, points: list[Point], ran: pd.DataFrame) -> list[str]:
