@@ -7,13 +7,17 @@ VENV ?= .venv
 # Packages are installed uncompiled, so let Python keep the bytecode of what the tests import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-frameworks test-oldest lint
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/traincast run four-cnns -o out/four-cnns
 
 test: $(VENV)/.installed
-	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/pytest -q -n 2 --dist loadfile
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/pytest -q -n 2 --dist loadfile -m "not frameworks"
+
+# The slow checks against real software: PyTorch and its trainers, SimGrid, pip and the testbed.
+test-frameworks: $(VENV)/.installed
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/pytest -q -n 2 --dist loadfile -m frameworks
 
 # Every command once, on the lowest version that pyproject.toml allows of each dependency.
 test-oldest: $(OLDEST)/.installed

@@ -22,15 +22,15 @@ from scipy.optimize import least_squares
 
 from traincast.calibration.read import read_log
 from traincast.calibration.timing import communicator
-from traincast.collectives import nccl
 from traincast.collectives.communicator import Communicator
 from traincast.devices.catalogue import match_device
+from traincast.devices.op import Operation
 from traincast.engine.simulate import transfer_s
 from traincast.files.document import Document
+from traincast.fitted import FITTED, under
 from traincast.network.generations import generation_of
 from traincast.network.load import to_topology
 from traincast.predict.one_collective import outcome
-from traincast.workloads.workload import Operation
 
 MIN_BYTES = 2**20
 TABLES = "Tables of 11 clusters, from TCP to GB200 NVL72"
@@ -124,7 +124,7 @@ def report(title: str, runs: Iterable[Run], sizes: bool) -> tuple[float, float, 
 
 def log_errors(runs: list[Run], logs: np.ndarray) -> np.ndarray:
     """Return the logarithm of each simulated time over the measured one, with these logarithms of the figures."""
-    nccl.FITTED = nccl.Fitted(*np.exp(logs))
+    FITTED.update((f"nccl/{name}", value) for name, value in zip(under("nccl"), np.exp(logs), strict=True))
     transfers = (
         (ranks.by_method(operation, size, ranks.choose(operation, size)), real)
         for _, ranks, operation, times in runs
@@ -147,7 +147,7 @@ def fit(rounds: int = 4, step: float = 0.05) -> dict[str, float]:
     clusters = np.where(table_of == NVLINK, gpus, scored_as)
     weights = np.array([1 / np.count_nonzero(clusters == cluster) for cluster in clusters])
     weights[table_of == NVLINK] *= 4  # for its four operations
-    logs = np.log(nccl.FITTED)
+    logs = np.log(list(under("nccl").values()))
 
     def best_change(errors: np.ndarray, slopes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         def residuals(change: np.ndarray) -> np.ndarray:
@@ -161,14 +161,14 @@ def fit(rounds: int = 4, step: float = 0.05) -> dict[str, float]:
         slopes = np.array([log_errors(runs, logs + step * unit) - errors for unit in np.eye(len(logs))]).T / step
         logs = start + best_change(errors, slopes, weights)
     print(
-        *(f"{name}: float = {value:.3g}" for name, value in zip(nccl.Fitted._fields, np.exp(logs), strict=True)),
+        *(f"nccl/{name},{value:.3g}" for name, value in zip(under("nccl"), np.exp(logs), strict=True)),
         sep="\n",
     )
     left_out = np.zeros(len(errors))
     for cluster in set(clusters):
         own = clusters == cluster
         without = start + best_change(errors, slopes, weights * ~own)
-        without[[name.startswith(cluster) for name in nccl.Fitted._fields]] = 0.0  # an unseen GPU has no factors
+        without[[name.startswith(cluster) for name in under("nccl")]] = 0.0  # an unseen GPU has no factors
         left_out[own] = log_errors(runs, without)[own]
     table_errors = {}
     for title, each in (("fitted", log_errors(runs, logs)), ("left out", left_out)):

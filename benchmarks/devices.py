@@ -25,10 +25,10 @@ from msgspec.structs import replace
 from traincast.devices.catalogue import load_device, model_of
 from traincast.devices.op import Op
 from traincast.files.output import write_files
+from traincast.workloads.cnns import DEFAULT_BATCH, recorded
 from traincast.workloads.device_pairs import STEP_SIZES_S, learn_factors
 from traincast.workloads.interpolate import interpolate
 from traincast.workloads.load import load_workload
-from traincast.workloads.models.cnns import DEFAULT_BATCH, recorded
 from traincast.workloads.retarget import project, retarget
 from traincast.workloads.workload import Provenance, Workload, lone_step_seconds
 from traincast.workloads.workload_file import DATA

@@ -1,6 +1,6 @@
 """Fits the priors to the published throughputs, and tests them on sources that they never saw.
 
-    python -m benchmarks.priors fit [--rounds 3]   write uncertainty/priors.json and strategies/fitted.json
+    python -m benchmarks.priors fit [--rounds 3]   write them into traincast/fitted.csv
     python -m benchmarks.priors leave-out [--write]  score each source under priors fitted to the others
 
 The priors are those under which the series are most probable, with each source counted once. A round draws every
@@ -9,19 +9,18 @@ of nearby priors with no further simulation. The shipped priors are those that a
 """
 
 import argparse
-import json
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 from benchmarks.doc_tables import show_table
 from scipy.optimize import minimize
 
+from traincast import fitted
 from traincast.files.table import read_table
-from traincast.strategies import fitted
-from traincast.studies.extrapolation.series import builder, measured_step_s, series_of
-from traincast.studies.extrapolation.validation import (
+from traincast.runs.series import builder, measured_step_s, series_of
+from traincast.runs.validation import (
     DATA_PARALLEL_PROTOCOLS,
     PROTOCOLS,
     PUBLISHED,
@@ -30,7 +29,6 @@ from traincast.studies.extrapolation.validation import (
     source_of,
     trials,
 )
-from traincast.uncertainty import priors as shipped
 from traincast.uncertainty.factors import logarithms, residuals_of
 from traincast.uncertainty.fit_throughput import ThroughputFit, measured_runs
 from traincast.uncertainty.posterior import DRAWS, LEAST_RESIDUAL
@@ -171,22 +169,24 @@ def rounded(value):
     return float(f"{value:.2g}")
 
 
+def expected_values():
+    return {name: fitted.FITTED[name] for name in USUAL_VALUES}
+
+
 def next_round(rows, priors):
-    return most_likely([sample_of(one, priors) for one in series_of(rows)], priors, fitted.FITTED)
+    return most_likely([sample_of(one, priors) for one in series_of(rows)], priors, expected_values())
 
 
 def fit(rows, rounds):
     priors = PRIORS
     for _ in range(rounds):
         priors, values = next_round(rows, priors)
-        fitted.FITTED.update(values)
-        for path, data in ((shipped.PATH, asdict(priors)), (fitted.PATH, values)):
-            path.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+        fitted.store(values | priors.figures())
         print(values, priors, flush=True)
 
 
 def leave_out(rows):
-    samples, values, held = [sample_of(one, PRIORS) for one in series_of(rows)], dict(fitted.FITTED), []
+    samples, values, held = [sample_of(one, PRIORS) for one in series_of(rows)], expected_values(), []
     for source in dict.fromkeys(one.source for one in samples):
         priors, others = most_likely([one for one in samples if one.source != source], PRIORS, values, 2 * STRIDE)
         fitted.FITTED.update(others)

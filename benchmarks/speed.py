@@ -23,14 +23,14 @@ from benchmarks.simgrid_ring import BYTES, time_ring
 
 from reference import cases, schedules
 from reference.messages import Network
+from traincast.config.settings import Settings
 from traincast.engine import link_scheduler
 from traincast.engine.simulate import simulate, simulate_together
 from traincast.files.document import Document
 from traincast.network.load import load_topology, overridden, to_topology, topology_document
-from traincast.predict.sizes import requests_of
 from traincast.strategies.build import build_program, place
 from traincast.strategies.job import allocate
-from traincast.strategies.table import Settings
+from traincast.studies.sizes import requests_of
 from traincast.workloads.load import load_workload
 
 FASTER = 1000  # times SimGrid's ring, for a step on 1,024 GPUs

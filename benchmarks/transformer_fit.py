@@ -1,15 +1,14 @@
-"""Fits the figures of devices/in_training.py to the published transformer runs, and scores each source left out.
+"""Fits the sustained/ figures of the register to the published transformer runs, and scores each source left out.
 
     python -m benchmarks.transformer_fit [--write]      about 5 minutes on two cores
 
 The fit is linear: a figure moves a step by the share of it that its kernels take. A source is then predicted as
-`traincast validate` does it, under figures fitted to the other sources. Launch costs and Triton's attention each rest
-on a single source, so every source gets the general ones in their place.
+`traincast validate` does it, under figures fitted to the other sources. A row's launch cost and Triton's attention each
+rest on a single source, so every source gets the general ones in their place.
 """
 
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import cache, partial
 from multiprocessing import get_context
 
@@ -18,14 +17,13 @@ import pandas as pd
 from benchmarks.doc_tables import show_table
 from scipy.optimize import least_squares
 
-from traincast.devices import in_training
 from traincast.engine.simulate import simulate
-from traincast.studies.extrapolation.series import builder
-from traincast.studies.extrapolation.table_runs import read_runs
-from traincast.studies.extrapolation.validation import TRANSFORMER_RUNS, score, source_of, trials
-from traincast.workloads.models.frameworks import FRAMEWORKS
+from traincast.fitted import FITTED
+from traincast.runs.series import builder
+from traincast.runs.table_runs import read_runs
+from traincast.runs.validation import TRANSFORMER_RUNS, score, source_of, trials
 
-FIGURES = ["older", "newer", "fp8", "tuned"]  # the three of SUSTAINED, and TUNED
+FIGURES = ["ampere", "hopper", "fp8", "tuned"]  # under sustained/ in the register
 ROBUST_SCALE = 0.1  # of a logarithm; a run that is further off counts less and less
 FITTED_ROWS = 40  # of each source
 LEAST_LAYOUTS = 4  # of one job, to choose among
@@ -47,14 +45,14 @@ def simulated(source):
         built = builder([row])(row)
         job, step_s = built.job, simulate(built.program).step_s
         entry = {"source": source, "miss": np.log(step_s / row.number("step_s")), **dict.fromkeys(FIGURES, 0.0)}
-        workload, half = job.workload, "newer" if in_training.is_newer(built.run.case.device(job)) else "older"
+        workload, half = job.workload, built.run.case.device(job).trains_like
         busy = max(one.device_s for one in built.program.classes) / step_s
         passes = [op for op in workload.ops if op.phase != "optimizer"]
         for kind, figure in {"matmul": "fp8" if workload.precision == "fp8" else half, "attention": half}.items():
             own_s = sum(op.seconds for op in passes if op.kind == kind)
             entry[figure] += busy * own_s / sum(op.seconds for op in passes)
-        if FRAMEWORKS[built.run.case.size.framework].tuned:
-            entry["tuned"] = entry["newer"] + entry["fp8"]
+        if job.config.trainer.tuned:
+            entry["tuned"] = entry["hopper"] + entry["fp8"]
         found.append(entry)
     return pd.DataFrame(found)
 
@@ -72,14 +70,11 @@ def fitted(runs):
 
 def left_out(runs, source):
     """Return a source's scores. It changes the shipped figures, so it needs a process of its own."""
-    *sustained, tuned = np.exp(fitted(runs[runs["source"] != source]))
-    for figure, factor in zip(FIGURES, sustained, strict=False):
-        in_training.SUSTAINED[figure] *= factor
-    in_training.TUNED *= tuned
-    general = FRAMEWORKS["other"]
-    for name, own in FRAMEWORKS.items():
-        kernel = general.attention_kernel if own.attention_kernel == "triton" else own.attention_kernel
-        FRAMEWORKS[name] = replace(own, launch_s=general.launch_s, attention_kernel=kernel)
+    for figure, factor in zip(FIGURES, np.exp(fitted(runs[runs["source"] != source])), strict=True):
+        FITTED[f"sustained/{figure}"] *= factor
+    for generation in ("ampere", "hopper"):
+        FITTED[f"attention/triton/{generation}"] = FITTED[f"attention/flash-2/{generation}"]
+    del sources()[source][0].table.columns["launch_cost"]
     cold, warm = (list(trials(sources()[source], f"transformer-{name}", workers=1)) for name in ("cold", "one-run"))
     figures = [
         (one.median_error, one.coverage) if (one := some and score(some)) else [np.nan] * 2 for some in (cold, warm)

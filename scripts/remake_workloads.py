@@ -15,11 +15,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from traincast.devices.op import Op
-from traincast.workloads.load import load_workload, save_workload
-from traincast.workloads.models.cnns import DEFAULT_BATCH
+from traincast.workloads.cnns import DEFAULT_BATCH
+from traincast.workloads.load import load_workload
 from traincast.workloads.retarget import is_kernel
 from traincast.workloads.workload import Provenance, Traced, Workload
-from traincast.workloads.workload_file import DATA
+from traincast.workloads.workload_file import DATA, save_workload
 
 TRACE_OPTIONS = ["--cpu", "--batch", "2", "--warmup", "2", "--steps", "2", "--timed-steps", "2", "--anonymize"]
 

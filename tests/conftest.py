@@ -15,11 +15,22 @@ NO_DATA = "needs the public measurements: set TRAINCAST_DATA (docs/data.md lists
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# Tests that start real software. Any other such test carries the mark itself.
+FRAMEWORKS = ("tracers/", "testbed/", "test_trace_to_report", "test_install", "studies/test_memory", "against_others")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(part in item.nodeid.partition("::")[0] for part in FRAMEWORKS):
+            item.add_marker("frameworks")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    excused = item.get_closest_marker("gpu") or (report.skipped and NO_DATA in str(report.longrepr))
+    excused = item.get_closest_marker("gpu") or hasattr(report, "wasxfail")
+    excused = excused or (report.skipped and NO_DATA in str(report.longrepr))
     if report.skipped and os.environ.get("TRAINCAST_NO_SKIPS") and not excused:
         report.outcome, report.longrepr = "failed", f"only GPU tests may skip here: {report.longrepr}"
     return report

@@ -10,6 +10,7 @@ from benchmarks.testbed.measure import TRAINCAST
 from benchmarks.testbed.network import NODES, run
 from benchmarks.testbed.store import Store
 
+from traincast.config.settings import Settings
 from traincast.engine.simulate import simulate_together
 from traincast.network.cluster import Cluster
 from traincast.network.load import load_topology, overridden, to_topology, topology_document
@@ -17,7 +18,6 @@ from traincast.network.topology import Topology
 from traincast.predict.prediction import predict
 from traincast.strategies import job as placed
 from traincast.strategies.build import build_program, job_on
-from traincast.strategies.table import Settings
 from traincast.uncertainty.posterior import prior
 from traincast.units import MIB
 from traincast.workloads.load import load_workload

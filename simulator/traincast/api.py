@@ -69,9 +69,9 @@ def predict(
     """
     from traincast.predict.case import KEYS, check_one_batch, unknown_key
     from traincast.predict.request import Request, details, predict_row
-    from traincast.predict.sizes import warnings_of
     from traincast.report import prediction_text
     from traincast.studies.experiment import Experiment, Grid, settings_of
+    from traincast.studies.sizes import warnings_of
 
     given = _document(settings or {}, "settings")
     for key in given.data:

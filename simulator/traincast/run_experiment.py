@@ -17,7 +17,7 @@ from traincast.studies.plan.study import run_plan
 from traincast.studies.shared_cluster.study import run_shared
 from traincast.studies.sweeps.scaling import run_scaling
 from traincast.studies.sweeps.step_detail import step_detail
-from traincast.studies.sweeps.sweep import Options
+from traincast.workers import Options
 
 STUDIES: dict[str, Callable[[Document, Options], Report]] = {
     "scaling": lambda document, options: scaling_report(*run_scaling(document, options)),

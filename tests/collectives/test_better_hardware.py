@@ -23,7 +23,7 @@ UPGRADES = {
 def test_an_upgrade_never_slows_a_job(key, seed):
     rng = random.Random(f"{key} {seed}")
     settings = {name: rng.choice(values) for name, values in UPGRADES.items()}
-    settings |= {"network.shape": "leaf-spine", "network.nodes_per_leaf": 4}
+    settings |= {"network.shape": "leaf-spine", "network.nodes_per_leaf": 4, "precision": "fp32"}
     settings["placement"] = rng.choice(["packed", "spread"])
     model, nodes = rng.choice(["resnet50", "vgg16"]), rng.choice([1, 2, 4, 16])
     steps = [predict(model, "dgx-a100", nodes, settings | {key: value}).step_s[0] for value in UPGRADES[key]]

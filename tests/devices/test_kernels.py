@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from traincast.devices.catalogue import catalogue, load_device
 from traincast.devices.kernels import COEFFICIENTS, attention_s, matmul_s
-from traincast.devices.op import Op
-from traincast.devices.roofline import Roofline
+from traincast.devices.op import Op, Product
+from traincast.devices.price import Pricer
 
 A100, H100 = load_device("a100"), load_device("h100")
 DEVICES = st.sampled_from(list(catalogue().values()))
@@ -72,12 +72,19 @@ def test_a_causal_mask_saves_nearly_half_and_little_when_keys_come_before_the_qu
     assert saving(8192, 32768) == pytest.approx(7 / 8, abs=0.03)
 
 
-def test_a_fitted_factor_means_the_same_as_in_the_roofline_that_it_was_fitted_with():
+@pytest.mark.parametrize("shape", [None, Product(8192, 4096, 4096)])
+def test_a_fitted_factor_is_a_ratio_to_the_price_of_like_kernels_only(shape):
     slow = replace(A100, factors=(("fp16", "matmul", 1.5),))
-    m, k, n = 8192, 4096, 4096
-    op = Op("product", "forward", "matmul", 0, flops=2 * m * k * n, bytes=2 * (m * k + k * n + m * n))
-    assert matmul_s(slow, "fp16", m, k, n) == pytest.approx(1.5 * Roofline(A100, "fp16").seconds(op), rel=0.01)
-    assert matmul_s(slow, "fp16", m, k, n) > 1.5 * matmul_s(A100, "fp16", m, k, n)
+    op = Op("product", "forward", "matmul", 0, flops=2 * 8192 * 4096**2, bytes=10 * 4096**2, shape=shape)
+    ratios = [Pricer(slow, kind).seconds(op) / Pricer(A100, kind).seconds(op) for kind in ("fp16", "bf16", "tf32")]
+    assert ratios == pytest.approx([1.5, 1.5, 1], rel=0.01)
+
+
+def test_a_stored_product_factor_still_gives_its_products_time(tmp_path):
+    (tmp_path / "old.yaml").write_text("version: 1\nextends: a100\nfactors: {fp16: {matmul: 2}}\nproduct_factor: 1.5\n")
+    op = Op("product", "forward", "matmul", 0, shape=Product(8192, 4096, 4096))
+    seconds = Pricer(load_device("old.yaml", tmp_path), "fp16").seconds(op)
+    assert seconds == pytest.approx(1.5 * matmul_s(A100, "fp16", 8192, 4096, 4096))
 
 
 def test_the_shipped_coefficients_are_the_fit_and_match_the_measured_kernels(data):

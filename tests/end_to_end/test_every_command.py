@@ -55,14 +55,14 @@ def test_every_command_has_help_and_a_misspelt_flag_is_a_usage_error(run):
 @pytest.mark.parametrize(
     ("line", "printed", "written"),
     [
-        ("init new", "", "new/experiment.schema.json"),
+        ("init new", "Next: traincast run", "new/experiment.schema.json"),
         ("run experiment-v1.yaml -o out", "resnet50", "out/report.html"),
         ("predict step.json.gz -t topology-v1.yaml --nodes 2", "samples/s", None),
         ("inspect trace-v1 -o trace.html", "step", "trace.html"),
-        ("extrapolate runs.csv -o filled.csv", "", "filled.csv"),
+        ("extrapolate runs.csv -o filled.csv", "with a prediction", "filled.csv"),
         ("calibrate all_reduce.log -o fitted.yaml", "fitted.yaml", "fitted.yaml"),
         ("collective all-reduce -t dgx-h100 --nodes 2 --bytes 1MiB", "GB/s", None),
-        ("topology show dgx1-v100 -o cluster.html", "", "cluster.html"),
+        ("topology show dgx1-v100 -o cluster.html", "Wrote cluster.html", "cluster.html"),
         ("device show device-v1.yaml", "lab-card", None),
     ],
     ids=lambda value: str(value).split(" ")[0],

@@ -10,14 +10,14 @@ from reference.cases import MB, topology
 from reference.messages import Network
 from reference.parallel import one_f_one_b, split_layers
 from traincast.collectives.mesh import Mesh, Stride, group_of
+from traincast.config.settings import Settings
 from traincast.engine.breakdown import break_down
+from traincast.engine.program import DEVICE, After, Program, RankClass, Task
 from traincast.engine.scale_factors import NOMINAL
 from traincast.engine.simulate import DeadlockError, simulate
 from traincast.files.document import Document
-from traincast.predict.sizes import requests_of
 from traincast.strategies.build import build_program, place
-from traincast.strategies.program import DEVICE, After, Program, RankClass, Task
-from traincast.strategies.table import Settings
+from traincast.studies.sizes import requests_of
 
 THIN = {"shape": "leaf-spine", "nodes_per_leaf": 2, "oversubscription": 4}
 LAYOUTS = [(tp, pp, dp) for tp, pp, dp in itertools.product((1, 2, 4), (1, 2, 4), (1, 2)) if 4 <= tp * pp * dp <= 16]

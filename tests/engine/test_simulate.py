@@ -15,11 +15,11 @@ from reference.messages import fair_rates
 from traincast.collectives.transfer import Bundle, Phase, Transfer
 from traincast.devices.op import Op
 from traincast.engine import link_scheduler
+from traincast.engine.program import DEVICE, After, Program, RankClass, Task
 from traincast.engine.scale_factors import ScaleFactors, slowest_of
 from traincast.engine.simulate import simulate, simulate_together, transfer_s
 from traincast.network.traffic import Flow, PointToPoint
 from traincast.strategies.job import allocate
-from traincast.strategies.program import DEVICE, After, Program, RankClass, Task
 from traincast.workloads.from_trace.overheads import find_jitter
 from traincast.workloads.workload import Exchange, Input
 

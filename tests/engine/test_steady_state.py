@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from traincast.config.settings import Settings
 from traincast.devices.op import Op
 from traincast.engine.simulate import simulate, simulate_together
 from traincast.network.load import load_topology
 from traincast.strategies.build import build_program, place
-from traincast.strategies.table import Settings
 from traincast.workloads.load import load_workload
 from traincast.workloads.workload import Provenance, Workload, lone_step_seconds
 

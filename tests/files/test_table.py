@@ -83,3 +83,9 @@ def test_a_damaged_table_gives_values_or_our_own_error(tmp_path_factory, at, cut
     with contextlib.suppress(InputError):
         table = read(tmp_path_factory.mktemp("table"), CLEAN[:at] + junk + CLEAN[at + cut :])
         assert all(gpus >= 1 for _, gpus, _ in values(table))
+
+
+def test_a_guessed_code_page_is_named(tmp_path):
+    (tmp_path / "names.csv").write_bytes("name,gpus\n東,8\n".encode("cp932"))
+    with pytest.warns(UserWarning, match="names.csv was read as .*save it as UTF-8"):
+        assert read_table(tmp_path / "names.csv").rows[0].count("gpus") == 8

@@ -150,13 +150,14 @@ def test_amds_tables_join_the_pairs_that_are_one_hop_apart(imported):
 
 @pytest.mark.parametrize(
     ("name", "hosts", "per_leaf", "unused"),
-    [("topology.yaml", 8, 4, ""), ("empty_block.conf", 36, 18, "spare"), ("scontrol.txt", 18, 6, "LinkSpeed")],
+    [("topology.yaml", 8, 4, None), ("empty_block.conf", 36, 18, "spare"), ("scontrol.txt", 18, 6, "LinkSpeed")],
 )
 def test_slurms_formats_put_each_host_on_its_leaf_alone(imported, name, hosts, per_leaf, unused):
     topology = imported(text_of(name), like=DGX)
     network = topology.network
     assert (network.shape, network.nodes, network.nodes_per_leaf) == ("leaf-spine", hosts, per_leaf)
-    assert unused in " ".join(note for note in topology.notes if note.startswith("Not used"))
+    told = " ".join(note for note in topology.notes if note.startswith("Not used"))
+    assert unused in told if unused else not told
 
 
 def test_the_default_of_several_yaml_topologies_is_imported(imported):

@@ -4,13 +4,13 @@ import numpy as np
 
 from traincast.collectives.communicator import Communicator
 from traincast.collectives.group import Group
+from traincast.config.settings import Settings
 from traincast.devices.op import Op
 from traincast.engine.simulate import simulate, transfer_s
 from traincast.files.document import Document
 from traincast.network.cluster import Cluster
 from traincast.network.load import to_topology
 from traincast.strategies.build import build_program, place
-from traincast.strategies.table import Settings
 from traincast.workloads.workload import Gradient, Provenance, Traced, Workload
 
 GB, MB = 10**9, 10**6

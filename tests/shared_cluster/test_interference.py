@@ -6,7 +6,7 @@ from shared_cluster.toys import SWITCH, THIN, experiment, save_toy
 from traincast.errors import InputError
 from traincast.studies.shared_cluster.interference import run_interference
 from traincast.studies.sweeps.scaling import run_scaling
-from traincast.studies.sweeps.sweep import Options
+from traincast.workers import Options
 
 # A ring of two sends the whole gradient each way: 1 s of compute, then 1 GB at 1 GB/s.
 PAIR = [{"name": name, "workload": "loud.json", "nodes": 2} for name in "ab"]

@@ -18,7 +18,7 @@ from traincast.studies.shared_cluster.request import JobRequest
 from traincast.studies.shared_cluster.scheduler import Rules, schedule
 from traincast.studies.shared_cluster.speeds import SpeedCache
 from traincast.studies.sweeps.scaling import run_scaling
-from traincast.studies.sweeps.sweep import Options
+from traincast.workers import Options
 
 
 @pytest.fixture(scope="module")

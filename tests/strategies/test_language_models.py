@@ -12,13 +12,13 @@ from typer.testing import CliRunner
 
 import traincast
 from traincast.cli.main import app
+from traincast.engine.program import counted_tasks
 from traincast.engine.simulate import simulate
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.predict.shortfall import shortfall
-from traincast.predict.sizes import requests_of
 from traincast.strategies.build import build_program, memory_of, stage_memories
-from traincast.strategies.program import counted_tasks
+from traincast.studies.sizes import requests_of
 from traincast.workloads.workload_file import read_workload, save_workload
 
 SMALL = "llama-3-8b:layers=8"
@@ -134,7 +134,7 @@ def test_balanced_stages_count_the_output_layer_at_its_cost():
 
 
 def test_frozen_weights_take_memory_and_are_gathered_but_not_reduced():
-    job = case_of("llama-3-8b", lora_rank=8).job()
+    job = case_of("llama-3-8b", lora_rank=8, framework="torchtitan").job()
     adapters = 32 * 8 * ((4096 + 6144) + (4096 + 4096) + (4096 + 2 * 14336) + (14336 + 4096))
     assert job.workload.gradient_bytes == 4 * adapters
     assert memory_of(job).parameters == pytest.approx((2 * 8_030_261_248 + 4 * adapters) / 8)
@@ -189,17 +189,23 @@ def test_an_impossible_layout_is_refused_with_its_rule(model, values, rule):
 
 
 def test_where_no_single_change_fits_several_are_named_that_do():
-    assert shortfall(case_of("llama-3-70b", device="a100")).endswith("these together do: recompute full, 32 nodes.")
-    lean = [case_of("llama-3-70b", device="a100", recompute="full").sized(nodes=nodes) for nodes in (16, 32)]
+    case = case_of("llama-3-70b", device="a100", framework="torchtitan")
+    assert shortfall(case).endswith("these together do: recompute full, 32 nodes.")
+    lean = [case.changed(recompute="full", nodes=nodes) for nodes in (16, 32)]
     assert [case.fits(case.job()) for case in lean] == [False, True]
 
 
 def test_what_does_not_fit_says_by_how_much_and_what_would():
-    case = case_of("llama-3-70b", 8)
+    case = case_of("llama-3-70b", 8, framework="torchtitan")
     assert case.fits(case.job()) is False
     assert "too much. It would fit with recompute full" in shortfall(case)
-    fitting = case_of("llama-3-70b", 8, recompute="full")
+    fitting = case.changed(recompute="full")
     assert fitting.fits(fitting.job())
+
+
+def test_a_stored_workload_keeps_its_shapes():
+    sample = read_workload(Path(__file__).parents[1] / "samples/workload-v3.json")
+    assert {type(op.shape).__name__ for op in sample.ops} == {"Product", "FusedAttention", "NoneType"}
 
 
 def test_a_split_model_is_saved_and_read_whole(tmp_path):

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from reference.cases import program, topology
+from traincast.config.choices import SCHEDULE_RULES
+from traincast.config.settings import Settings
 from traincast.devices.op import Op
 from traincast.engine.breakdown import break_down
 from traincast.engine.scale_factors import NOMINAL
@@ -14,7 +16,6 @@ from traincast.errors import InputError
 from traincast.strategies.build import place, stage_memories
 from traincast.strategies.schedules.schedule import Pass, Pipeline
 from traincast.strategies.schedules.table import SCHEDULES
-from traincast.strategies.table import Settings
 from traincast.workloads.workload import Block, Gradient, Provenance, Traced, Workload
 
 SWITCH = topology()
@@ -94,7 +95,7 @@ def test_each_stage_holds_the_activations_that_the_papers_say(schedule, microbat
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_few_microbatches_never_deadlock(schedule):
-    virtual = SCHEDULES[schedule].virtual_stages
+    virtual = SCHEDULE_RULES[schedule].virtual_stages
     for stages, microbatches in product((2, 3, 5), (1, 2, 3, 4, 6)):
         step_s = simulated(schedule, stages, virtual, microbatches, (1, 1, 1)).step_s
         assert 3 * microbatches <= step_s <= 3 * (microbatches + stages - 1) + 1e-4

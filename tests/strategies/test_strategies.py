@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from reference import cases
 from reference.cases import MB, layers, program, step_s, topology
+from traincast.config.settings import Settings
 from traincast.engine.breakdown import busiest_links
 from traincast.engine.scale_factors import NOMINAL
 from traincast.engine.simulate import simulate
 from traincast.errors import InputError
 from traincast.strategies.buckets import ddp_buckets
 from traincast.strategies.build import place
-from traincast.strategies.table import Settings
 from traincast.units import MIB
 from traincast.workloads.load import load_workload
 from traincast.workloads.workload import Gradient, Traced

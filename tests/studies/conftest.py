@@ -3,8 +3,8 @@ import yaml
 
 import traincast
 from traincast.devices.op import Op
-from traincast.workloads.load import save_workload
 from traincast.workloads.workload import Gradient, Provenance, Workload
+from traincast.workloads.workload_file import save_workload
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 import traincast
-from traincast.studies.decision.rule import Rule, win_chances
-from traincast.workloads.load import load_workload, save_workload
+from traincast.studies.decision.rule import Rule
+from traincast.workloads.load import load_workload
+from traincast.workloads.workload_file import save_workload
 
 TWO_NODES = {"library": "ideal", "nodes": 2, "samples": 72_000_000}
 
@@ -129,7 +130,7 @@ def test_a_thin_fabric_that_wins_when_packed_is_tried_scattered_with_ecmp(study)
         {"extends": "dgx-h100", "name": "infiniband", "node": {"price_per_hour": 20}},
         {"extends": "dgx-h100", "name": "roce", "node": {"price_per_hour": 16}, "network": thin},
     ]
-    job = {"strategy": "fsdp", "batch": 2}
+    job = {"framework": "pytorch", "strategy": "fsdp", "batch": 2}
     summary = study(workloads="gpt-13b", nodes=128, sweep={"topology": fabrics}, **job).summary
     assert summary.startswith("Rent roce: 20% less an hour than infiniband, and on 128 nodes gpt-13b trains as fast.")
     job |= {f"network.{key}": value for key, value in thin.items()}
@@ -164,7 +165,7 @@ def test_a_study_of_measured_points_opens_with_its_error(study, tmp_path):
 
 def test_chances_count_a_tie_for_both():
     values = np.array([[1.0, 1.0, 2.0, 2.0], [1.005, 2.0, 1.0, 1.0], [3.0, 3.0, 3.0, 3.0]])
-    assert win_chances(values) == [0.5, 0.75, 0.0]
+    assert Rule().wins(values.T[:, :, None]).mean(axis=0).tolist() == [0.5, 0.75, 0.0]
 
 
 def test_without_prices_no_workload_is_sacrificed_to_the_mean():

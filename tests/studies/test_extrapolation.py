@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from traincast.errors import InputError
-from traincast.predict.rows.proxy_models import stand_in
-from traincast.studies.extrapolation.series import Estimate, extrapolate
-from traincast.studies.extrapolation.table_runs import read_runs, run_of
+from traincast.runs.proxy_models import stand_in
+from traincast.runs.series import Estimate, extrapolate
+from traincast.runs.table_runs import read_runs, run_of
 
 LEAST = "model,batch_per_gpu,nodes,gpus,samples_per_s\n"
 FULL = {
@@ -138,7 +138,7 @@ def job_of(folder, **changes):
     ],
 )
 def test_cells_are_matched_by_whole_words_and_any_setting_is_a_column(tmp_path, column, cell, setting, value):
-    assert getattr(job_of(tmp_path, **{column: cell}).settings, setting) == value
+    assert getattr(job_of(tmp_path, **{column: cell}).config, setting) == value
 
 
 def test_words_that_a_cell_denies_or_only_contains_do_not_count(tmp_path):
@@ -154,7 +154,7 @@ def test_a_dotted_topology_key_is_a_column(tmp_path):
 
 def test_horovods_cycle_follows_from_its_stated_release(tmp_path):
     cycles = [job_of(tmp_path, sync="horovod", comm_library=f"Horovod {at}+NCCL") for at in ("0.19.5", "0.22.0", "")]
-    assert [job.settings.cycle_time for job in cycles] == [5e-3, 1e-3, 1e-3]
+    assert [job.config.cycle_time for job in cycles] == [5e-3, 1e-3, 1e-3]
 
 
 def test_a_column_that_is_not_read_is_named(tmp_path):

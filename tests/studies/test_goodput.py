@@ -11,7 +11,7 @@ import simpy
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.predict.goodput import DAY_S, GoodputSettings, Reliability, checkpoint_bytes, reliability_of
-from traincast.predict.sizes import requests_of
+from traincast.studies.sizes import requests_of
 
 HOUR_S = 3600.0
 # A failure every 3 hours, and a checkpoint that takes 2 minutes to write.

@@ -12,11 +12,11 @@ import traincast
 from traincast.engine.scale_factors import NOMINAL
 from traincast.errors import InputError
 from traincast.files.document import Document
-from traincast.predict.sizes import requests_of
 from traincast.studies.plan.bound import StepBounds
 from traincast.studies.plan.launchers import megatron_flags, torchtitan_settings
 from traincast.studies.plan.search import sample_s, search
 from traincast.studies.plan.space import AXES, Space
+from traincast.studies.sizes import requests_of
 from traincast.studies.sweeps.choices import with_choices
 
 DENSE = {

@@ -7,9 +7,9 @@ import pytest
 import traincast
 from traincast import InputError
 from traincast.files.document import Document
-from traincast.predict.sizes import requests_of, warnings_of
-from traincast.studies.extrapolation.series import extrapolate
-from traincast.studies.extrapolation.table_runs import read_runs
+from traincast.runs.series import extrapolate
+from traincast.runs.table_runs import read_runs
+from traincast.studies.sizes import requests_of, warnings_of
 
 PURCHASE = {"node_price": 100_000, "node_watts": 0, "price_per_kwh": 0}
 LINK = {"name": "roce-100g", "nic_price": 1000, "port_price": 500, "cable_price": 100}

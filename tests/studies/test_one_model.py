@@ -10,18 +10,18 @@ from typer.testing import CliRunner
 
 import traincast
 from traincast.cli.main import app
+from traincast.config.settings import Settings
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.engine.simulate import simulate
 from traincast.files.document import Document
 from traincast.network.load import load_topology
 from traincast.predict.prediction import predict
 from traincast.predict.request import predict_row
-from traincast.predict.sizes import requests_of
+from traincast.runs.series import extrapolate
+from traincast.runs.table_runs import read_runs
+from traincast.runs.validation import trials
 from traincast.strategies.build import build_program, place
-from traincast.strategies.table import Settings
-from traincast.studies.extrapolation.series import extrapolate
-from traincast.studies.extrapolation.table_runs import read_runs
-from traincast.studies.extrapolation.validation import trials
+from traincast.studies.sizes import requests_of
 from traincast.workloads.load import load_workload
 from traincast.workloads.workload import Input
 

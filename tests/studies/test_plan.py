@@ -93,7 +93,7 @@ def test_a_large_model_is_split_under_the_cap_on_its_batch(study):
 def test_hybrid_sharding_is_searched(study):
     """The model needs sharding, and the network between the nodes is too slow to gather its weights."""
     keys = {"workloads": "gpt-7b", "topology": "aws-p4d", "network.link": "roce-25g", "samples": 1e6, "nodes": 4}
-    row = study(study="plan", max_global_batch=64, batch=1, **keys).table.iloc[0]
+    row = study(study="plan", max_global_batch=64, batch=1, framework="pytorch", **keys).table.iloc[0]
     assert (row["strategy"], row["shard_gpus"]) == ("fsdp", 8)
 
 
@@ -164,7 +164,7 @@ def test_the_answer_gives_its_odds_and_the_price_that_would_reverse_it(study):
 
     summary = plan(5)
     assert summary.startswith("Rent 1 x v100s")
-    assert "The chance that the recommended plan really is the cheapest is " in summary
+    assert "The chance that 1 x v100s really is the cheapest way to train" in summary
     break_even = float(re.search(r"while a node costs less than ([\d.]+) USD an hour", summary)[1])
     assert plan(0.97 * break_even).startswith("Rent 1 x v100s")
     assert plan(1.03 * break_even).startswith("Rent 1 x aws-g4dn")

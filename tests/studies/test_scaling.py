@@ -9,7 +9,8 @@ import traincast
 from traincast.cli.main import app
 from traincast.cli.run import default_folder
 from traincast.errors import InputError
-from traincast.workloads.load import load_workload, save_workload
+from traincast.workloads.load import load_workload
+from traincast.workloads.workload_file import save_workload
 
 
 def nic_link(gbit):
@@ -193,10 +194,10 @@ def test_a_setting_that_no_strategy_reads_is_warned_of(study):
         traincast.predict("alexnet", "aws-p3", pd.Series([1]).iloc[0], {"servers": 2})
 
 
-@pytest.mark.parametrize("precisions", [["fp32", "fp23"], ["fp23", "fp32"]])
-def test_one_bad_swept_value_fails_alone_wherever_it_stands(study, precisions):
-    table = study(topology=plain(), nodes=1, sweep={"precision": precisions}).table
-    assert table[table["error"].notna()]["precision"].tolist() == ["fp23"]
+@pytest.mark.parametrize("devices", [["v100", "v001"], ["v001", "v100"]])
+def test_one_bad_swept_value_fails_alone_wherever_it_stands(study, devices):
+    table = study(topology=plain(), nodes=1, sweep={"device": devices}).table
+    assert table[table["error"].notna()]["device"].tolist() == ["v001"]
 
 
 def test_a_measured_batch_is_read_or_refused_but_never_ignored(study, tmp_path):
@@ -213,7 +214,9 @@ def test_measurements_that_are_dropped_or_not_explained_are_warned_of(study, tmp
     head = "model,nodes,gpus,samples_per_s\n"
     (tmp_path / "runs.csv").write_text(head + "resnet50,1,1,380\nresnet50,1,8,360\nresnet5O,2,16,340\n")  # per GPU
     summary = study(**keys).summary
-    assert all(words in summary for words in ("over all GPUs", "distrust", "1 measured run of resnet5O")), summary
+    assert all(words in summary for words in ("one GPU's throughput", "times as slow", "1 measured run of resnet5O")), (
+        summary
+    )
     (tmp_path / "runs.csv").write_text(head + "resnet50,1,1,380\nresnet50,1,8,2900\n")
     assert "was measured at" not in study(**keys).summary
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from traincast import progress
 from traincast.errors import InputError
 from traincast.predict import request as requests
-from traincast.workloads.load import load_workload, save_workload
+from traincast.workloads.load import load_workload
+from traincast.workloads.workload_file import save_workload
 
 BIG = "workloads: [resnet50, alexnet]\ntopology: dgx1-v100\nsweep:\n  devices_per_node: [2, 4, 8, 9]\n  nodes: {}\n"
 RUN = [sys.executable, "-m", "traincast", "run"]
@@ -120,7 +121,7 @@ def test_only_new_or_changed_points_are_simulated(study, tmp_path, monkeypatch):
     def sizes_run(nodes, topology="dgx1-v100"):
         simulated.clear()
         study(tmp_path / "out", topology=topology, sweep={"nodes": nodes})
-        return [request.case.size.nodes for request in simulated]
+        return [request.case.settings.nodes for request in simulated]
 
     assert sizes_run([1, 2]) == [1, 2]
     with (tmp_path / "out/.points.jsonl").open("a") as file:

@@ -5,8 +5,8 @@ import csv
 import pytest
 
 import traincast
-from traincast.studies.extrapolation.series import extrapolate
-from traincast.studies.extrapolation.table_runs import read_runs
+from traincast.runs.series import extrapolate
+from traincast.runs.table_runs import read_runs
 
 ROW = {
     "framework": "megatron", "year": "", "layers": 8, "hidden": 4096, "heads": 32, "ffn": 11008, "gated": "yes",

@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from traincast.files.table import read_table
-from traincast.studies.extrapolation.validation import PUBLISHED, cases, score, trials
+from traincast.runs.validation import PUBLISHED, cases, score, trials
 
 
 @pytest.fixture(scope="module")
@@ -50,11 +50,23 @@ def test_validate_names_the_protocols(tmp_path, traincast):
     assert 'did you mean "one-gpu"' in traincast("validate", "--protocol", "onegpu", "-o", tmp_path, status=2).stderr
 
 
-def test_validate_scores_transformers_too(tmp_path, traincast):
-    done = traincast("validate", "--source", "selene", "--protocol", "transformer-one-run", "-o", tmp_path)
-    rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+@pytest.fixture(scope="module")
+def selene(tmp_path_factory, traincast):
+    folder = tmp_path_factory.mktemp("selene")
+    done = traincast("validate", "--source", "selene", "--protocol", "transformer-one-run", "-o", folder)
     assert "one run of a transformer" in done.stdout
-    missed = {row["series"]: float(row["error"]) for row in rows if abs(float(row["error"])) >= 0.3}
-    # The manual states this miss: DeepSpeed's ZeRO-3 of 2021 is up to 2.3 times slower than predicted from one run.
-    assert len(rows) == 15 and missed.keys() == {"sc21-175b-zero3", "sc21-530b-zero3"}
-    assert all(float(row["error"]) < 1.3 for row in rows)
+    return list(csv.DictReader((folder / "results.csv").read_text().splitlines()))
+
+
+EARLY_ZERO = ("sc21-175b-zero3", "sc21-530b-zero3")
+
+
+def test_validate_scores_transformers_too(selene):
+    assert len(selene) == 15
+    assert all(abs(float(row["error"])) < 0.3 for row in selene if row["series"] not in EARLY_ZERO)
+
+
+@pytest.mark.xfail(strict=True, reason="DeepSpeed's ZeRO-3 of 2021 is up to 2.3 times slower than predicted")
+@pytest.mark.parametrize("series", EARLY_ZERO)
+def test_zero_3_of_2021_is_predicted_from_one_run(selene, series):
+    assert all(abs(float(row["error"])) < 0.3 for row in selene if row["series"] == series)

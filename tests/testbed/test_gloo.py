@@ -5,10 +5,10 @@ from benchmarks.testbed.split.cases import SplitCase
 from benchmarks.testbed.split.predict import workload_of
 
 from traincast.calibration.timing import communicator
+from traincast.config.settings import Settings
 from traincast.engine.simulate import simulate, transfer_s
 from traincast.network.topology import Topology
 from traincast.strategies.build import build_program, place
-from traincast.strategies.table import Settings
 
 LINK = {"transport": "tcp", "bandwidth": "1 Gbit/s", "latency": "0.7 ms"}  # the same logs' 16 KiB rows, for a hop
 TOPOLOGY = Topology.model_validate({"node": {"devices": 1}, "network": {"shape": "switch", "link": LINK}})

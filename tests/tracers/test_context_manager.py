@@ -56,7 +56,12 @@ def test_a_loop_is_recorded_and_the_process_is_left_as_it_was(tmp_path):
     saved = 4 * (8 * 16 + 8 * 32) + 8
     recording.assert_has(complete=True, batch=8, activation_bytes=saved, optimizer_bytes=recording.gradient_bytes)
     assert recording.counts("traincast::gradient#") == [4, 4]
-    assert {path.name for path in tmp_path.iterdir()} == {"notes.txt", "rank0.pt.trace.json.gz", "rank0.traincast.json"}
+    assert {path.name for path in tmp_path.glob("*.*")} == {
+        "notes.txt",
+        "rank0.pt.trace.json.gz",
+        "rank0.traincast.json",
+    }
+    assert (tmp_path / "earlier-1/rank1.traincast.json").read_text() == "left by a run of two ranks"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import pytest
 from tracers.recordings import JOBS, TRACERS, run
 from traincast.errors import InputError
 from traincast.workloads.load import load_workload
-from traincast.workloads.models.recipe import Recipe
 from traincast.workloads.workload import lone_step_seconds
 from traincast.workloads.workload_file import read_workload, save_workload
 from traincast_tracers.__main__ import main
@@ -80,7 +79,7 @@ def test_a_shape_that_depends_on_data_names_its_line(tmp_path):
 def test_seven_billion_parameters_take_under_two_gib_and_count_as_the_named_models_do(recorded):
     assert int((recorded / "stdout").read_text().partition("peak ")[2].split()[0]) < 2 * 2**20
     workload = load_workload(recorded / "seven_billion", device="h100")
-    named = load_workload("llama-2-7b", device="h100", batch=1, recipe=Recipe(sequence=4096, framework="pytorch"))
+    named = load_workload("llama-2-7b", device="h100", batch=1, sequence=4096, framework="pytorch")
     assert workload.gradient_bytes == 4 * LLAMA_2_7B
     assert flops(workload) == pytest.approx(flops(named), rel=0.01)
 
@@ -100,7 +99,7 @@ def test_a_recorded_transformer_is_pipelined_by_its_blocks_but_not_split_by_tens
     assert (row["basis"], row["pp"], row["dp"]) == ("projected", 4, 2)
     assert 0.1 < row["bubble_s"] / row["step_s"] < 0.25  # 3 of 16 + 3 turns, with 16 micro-batches
     with pytest.raises(InputError, match=r"config\.json"):
-        load_workload(recorded / "seven_billion", recipe=Recipe(tp=2))
+        load_workload(recorded / "seven_billion", tp=2)
 
 
 def test_trainer_lora_lightning_and_fsdp_are_recorded(recorded):
@@ -116,7 +115,7 @@ def test_trainer_lora_lightning_and_fsdp_are_recorded(recorded):
     assert lightning.gradient_bytes == 4 * (17 * 2048 + 2049 * 4)
     assert (dict(sharded.defaults)["zero_stage"], sharded.gradient_bytes) == (3, 4 * 4 * 2048**2)
     assert sharded.optimizer_bytes == pytest.approx(2 * sharded.gradient_bytes, abs=16)
-    assert not {"checkpoints", "lightning_logs"} & {path.name for path in recorded.iterdir()}
+    assert not [path for path in recorded.rglob("*") if path.suffix in (".ckpt", ".safetensors", ".pt")]
 
 
 @pytest.mark.parametrize("model", ["llama", "resnet50"])
@@ -160,7 +159,7 @@ def test_the_step_is_that_of_the_same_model_by_name(recorded, model, batch, imag
     options = {"device": "a100", "batch": batch, "precision": "tf32"}
     workload = load_workload(recorded / model, image_size=image_size, **options)
     if model == "llama":
-        named = load_workload(tmp_path / "config.json", recipe=Recipe(sequence=128, framework="pytorch"), **options)
+        named = load_workload(tmp_path / "config.json", sequence=128, framework="pytorch", **options)
     else:
         named = load_workload(model, **options)
     assert lone_step_seconds(workload) == pytest.approx(lone_step_seconds(named), rel=0.1)

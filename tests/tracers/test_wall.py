@@ -68,12 +68,13 @@ def heard(logger):
         ("train", 0, "recorded"),
         ("crash", 1, "a fault of the script's"),
         ("exit", 2, "nothing was recorded"),
-        ("SIGTERM", 128 + signal.SIGTERM, ""),
-        ("SIGKILL", 128 + signal.SIGKILL, ""),
+        ("SIGTERM", 128 + signal.SIGTERM, None),
+        ("SIGKILL", 128 + signal.SIGKILL, None),
     ],
 )
 def test_only_the_recording_comes_out(tmp_path, work, logger, ending, status, words):
-    assert words in run(*FAKE, "-o", tmp_path / "out", "--", *WRITER, ending, status=status, **work).stderr
+    said = run(*FAKE, "-o", tmp_path / "out", "--", *WRITER, ending, status=status, **work).stderr
+    assert words in said if words else not said
     assert [path.name for path in (tmp_path / "out").iterdir()] == ([FAKE_FILE] if ending == "train" else [])
     assert not heard(logger)
 

@@ -1,11 +1,11 @@
 """The job that is simulated for a trace, on nodes of one device."""
 
+from traincast.config.settings import Settings
 from traincast.files.document import Document
 from traincast.network.load import to_topology
 from traincast.predict.prediction import predict
 from traincast.predict.traced_traffic import bytes_sent
 from traincast.strategies.build import build_program, place
-from traincast.strategies.table import Settings
 from traincast.workloads.load import load_workload
 
 CLUSTER = {"node": {"devices": 1}, "network": {"shape": "switch", "link": "infiniband-hdr"}}

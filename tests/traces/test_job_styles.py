@@ -126,7 +126,7 @@ def test_the_traced_size_sends_the_traced_bytes_and_more_ranks_add_replicas(tmp_
     assert sent == pytest.approx(traced)
     assert "At the traced size" not in notes + simulated(path, 4 * WORLD)[1]
     job = job_of(path, 4 * WORLD)
-    assert {key: getattr(job.settings, key) for key in settings} == settings
+    assert {key: getattr(job.config, key) for key in settings} == settings
     assert job.workload.sharding == Sharding(**split)
     assert job.mesh.dp == 4 * WORLD / split.get("tp", 1) / split.get("pp", 1)
     assert (job.workload.traced.strategy == "fsdp") == ("zero_stage" in settings)

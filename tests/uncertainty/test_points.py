@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from msgspec import structs
 
+from traincast.config.settings import Settings
 from traincast.engine.scale_factors import NOMINAL, ScaleFactors
 from traincast.engine.simulate import simulate
 from traincast.errors import InputError
 from traincast.network.topology import Topology
 from traincast.predict.prediction import predict
 from traincast.strategies.build import build_program, place
-from traincast.strategies.table import Settings
 from traincast.uncertainty.factors import BENCH_NETWORK, TRACE_IT, TRACE_LONGER
 from traincast.uncertainty.fit_throughput import fit_uncertainty
 from traincast.uncertainty.interval import quantiles, step_draws
@@ -128,7 +128,7 @@ def test_a_calibration_says_nothing_of_another_library():
 
     def predicted(library, calibration):
         one = job(2, calibration=calibration, library=library)
-        return predict(place(workload, one.settings, one.allocation.cluster.topology, 2))
+        return predict(place(workload, one.config, one.allocation.cluster.topology, 2))
 
     assert predicted("nccl", calibration).basis == "calibrated"
     assert predicted("gloo", calibration).basis == "projected"
@@ -181,7 +181,7 @@ def test_an_impossible_throughput_is_refused(rate):
 def test_a_job_that_was_traced_is_not_told_to_get_a_trace():
     one = job(1, per_node=1)
     traced = structs.replace(one.workload, provenance=Provenance("measured", "", error=0.03))
-    assert predict(place(traced, one.settings, one.allocation.cluster.topology, 1, 1)).interval.remedy == TRACE_LONGER
+    assert predict(place(traced, one.config, one.allocation.cluster.topology, 1, 1)).interval.remedy == TRACE_LONGER
 
 
 def test_a_link_that_nobody_measured_may_be_far_slower_but_not_far_faster():

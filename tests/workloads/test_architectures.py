@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from traincast.errors import InputError
-from traincast.workloads.models.config import MAX_CONFIG_BYTES, is_config, read_config
-from traincast.workloads.models.counts import forward_flops, parameter_count
-from traincast.workloads.models.named import NAMED, architecture_of
+from traincast.models.counts import forward_flops, parameter_count
+from traincast.models.hugging_face import MAX_CONFIG_BYTES, is_config, read_config
+from traincast.models.named import NAMED, architecture_of
 
 LLAMA_3_8B = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,
@@ -98,7 +98,9 @@ def test_a_full_size_model_has_the_parameters_that_it_has_on_the_meta_device(tmp
     config = transformers.AutoConfig.for_model(kind, **keys)
     with torch.device("meta"):
         theirs = sum(parameter.numel() for parameter in built(config).parameters())
-    assert parameter_count(NAMED[name]) == parameter_count(read(tmp_path, config.to_json_string())) == theirs
+    assert (
+        parameter_count(NAMED[name].architecture) == parameter_count(read(tmp_path, config.to_json_string())) == theirs
+    )
 
 
 def test_every_named_model_has_the_billions_that_its_makers_state():
@@ -110,7 +112,9 @@ def test_every_named_model_has_the_billions_that_its_makers_state():
         "qwen-3-32b": 32.8, "qwen-3-30b-a3b": 30.5, "qwen-3-235b-a22b": 235, "deepseek-v3": 671, "gpt-175b": 175,
         "gpt2-xl": 1.558, "vit-large": 0.304, "vit-huge": 0.632,
     }  # fmt: skip
-    assert {name: parameter_count(NAMED[name]) / 1e9 for name in stated} == pytest.approx(stated, rel=0.005)
+    assert {name: parameter_count(NAMED[name].architecture) / 1e9 for name in stated} == pytest.approx(
+        stated, rel=0.005
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,20 +134,22 @@ def test_every_named_model_has_the_billions_that_its_makers_state():
     ],
 )
 def test_names_match_as_people_write_them(written, name):
-    assert architecture_of(written) == NAMED[name]
+    assert architecture_of(written) == NAMED[name].architecture
 
 
 def test_every_name_is_its_own_and_a_near_one_is_not_taken_for_it():
-    assert all(architecture_of(name) == model for name, model in NAMED.items())
+    assert all(architecture_of(name) == model.architecture for name, model in NAMED.items())
     assert [architecture_of(name) for name in ("llama", "llama-3-13b", "llama-3.2-11b", "qwen-3", "")] == [None] * 5
 
 
 def test_dimensions_that_are_not_given_follow_those_that_are():
     gpt = architecture_of("gpt:hidden=1024,sequence=512")
-    assert (gpt.heads, gpt.kv_heads, gpt.head_dim, gpt.ffn, gpt.positions) == (16, 16, 64, 4096, 512)
+    mixer, mlp = gpt.layers[0].mixer, gpt.layers[0].mlp
+    assert (mixer.heads, mixer.kv_heads, mixer.head_dim, mlp.ffn, gpt.positions) == (16, 16, 64, 4096, 512)
     routed = architecture_of("llama-3-8b:heads=16,experts=64,top_k=6,expert_ffn=1024,tied=1")
-    assert (routed.kv_heads, routed.head_dim, routed.experts.ffn, routed.tied_embeddings) == (8, 256, 1024, True)
-    assert architecture_of("mixtral-8x7b:experts=0") == replace(NAMED["mistral-7b"], window=0)
+    mixer = routed.layers[0].mixer
+    assert (mixer.kv_heads, mixer.head_dim, routed.experts.ffn, routed.tied_embeddings) == (8, 256, 1024, True)
+    assert architecture_of("mixtral-8x7b:experts=0") == replace(NAMED["mistral-7b"], window=0).architecture
 
 
 @pytest.mark.parametrize(
@@ -173,7 +179,7 @@ def test_an_impossible_change_is_refused_with_its_rule(name, message):
     ids=range(5),
 )
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, content):
-    assert read(tmp_path, content) == NAMED["llama-3-8b"]
+    assert read(tmp_path, content) == NAMED["llama-3-8b"].architecture
     assert is_config(tmp_path)
     assert is_config((tmp_path / "config.json").rename(tmp_path / "my model.json"))
     assert not is_config(tmp_path)

@@ -7,8 +7,8 @@ import pytest
 from scripts.remake_workloads import remake
 
 from traincast.devices.catalogue import catalogue
+from traincast.workloads.cnns import recorded
 from traincast.workloads.load import load_workload
-from traincast.workloads.models.cnns import recorded
 from traincast.workloads.workload import lone_step_seconds
 
 

@@ -7,9 +7,9 @@ import pytest
 from benchmarks import devices as benchmark
 
 from traincast.devices.catalogue import load_device
+from traincast.workloads.cnns import recorded
 from traincast.workloads.device_pairs import measured_pairs
 from traincast.workloads.load import load_workload
-from traincast.workloads.models.cnns import recorded
 from traincast.workloads.retarget import project
 from traincast.workloads.workload_file import DATA
 

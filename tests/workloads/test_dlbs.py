@@ -12,8 +12,9 @@ from traincast.devices.catalogue import load_device
 from traincast.errors import InputError
 from traincast.workloads.device_fit import fit_device
 from traincast.workloads.dlbs import read_dlbs, read_dlbs_logs
-from traincast.workloads.load import load_workload, save_workload
+from traincast.workloads.load import load_workload
 from traincast.workloads.workload import Provenance, lone_step_seconds
+from traincast.workloads.workload_file import save_workload
 
 LOG = """\
 __exp.model__="vgg16"

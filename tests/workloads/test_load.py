@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from traincast.errors import InputError
 from traincast.workloads import workload_file
-from traincast.workloads.load import builtin_names, load_workload, save_workload
+from traincast.workloads.load import builtin_names, load_workload
 from traincast.workloads.workload import lone_step_seconds
+from traincast.workloads.workload_file import save_workload
 
 SAMPLE = Path(__file__).parents[1] / "samples/workload-v1.json"
 
@@ -85,7 +86,7 @@ def test_a_real_v100_trace_moves_to_within_a_fifth_of_the_same_job_on_an_a100(da
         ("missing/trace.json", {}, "no such file"),
         ("", {}, "neither a file nor a built-in"),
         ([], {}, "no workload given"),
-        ("vgg16", {"batch": 0}, "the batch must be from 1"),
+        ("vgg16", {"batch": 0}, "batch: should be greater than or equal to 1"),
         ("vgg16", {"precision": "int8"}, '"int8" is not a precision'),
         ("vgg16", {"device": "h1000"}, 'did you mean "h100"?'),
         ("vgg16", {"device": "cpu"}, 'record it with "traincast trace"'),
@@ -101,7 +102,7 @@ def test_an_impossible_request_is_refused(name, settings, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "version 3 is newer"),
+        ('"version": 1', '"version": 4', "version 4 is newer"),
         ('"ready_after": 1', '"ready_after": 3', "gradients[0].ready_after must be from 0 to 2"),
         ('"awaited_before": 1', '"awaited_before": 4', "exchanges[0]"),
         ("0.02", "-0.02", "$.workload.ops[1].seconds"),

@@ -46,7 +46,9 @@ def test_a_weight_is_fixed_traffic_when_transposed_and_so_is_its_gradient():
     parameters, half = {(1000, 512)}, ["c10::Half"] * 3
     forward = cost_of("aten::addmm", [[1000], [32, 512], [512, 1000]], half, [], parameters)
     weight_gradient = cost_of("aten::mm", [[1000, 32], [32, 512]], half, [], parameters)
-    assert forward == weight_gradient == Cost(2 * 32 * 512 * 1000, 2 * 32 * (512 + 1000), 2 * 512 * 1000)
+    assert (forward.shape.grows, weight_gradient.shape.grows) == ("m", "k")
+    for one in (forward, weight_gradient):
+        assert (one.flops, one.bytes, one.fixed_bytes) == (2 * 32 * 512 * 1000, 2 * 32 * (512 + 1000), 2 * 512 * 1000)
 
 
 def test_a_grouped_product_gives_each_row_to_one_expert():

@@ -4,11 +4,11 @@ from benchmarks.testbed.predict import calibrated
 from benchmarks.testbed.split.cases import ACTIVATION_BYTES, FORWARD_S, GRADIENT_BYTES, LAYERS, SplitCase
 from benchmarks.testbed.store import Store
 
+from traincast.config.settings import Settings
 from traincast.devices.op import Op
 from traincast.network.load import load_topology
 from traincast.predict.prediction import Prediction, predict
 from traincast.strategies.build import place
-from traincast.strategies.table import Settings
 from traincast.workloads.workload import Block, Exchange, Gradient, Provenance, Sharding, Traced, Workload
 
 

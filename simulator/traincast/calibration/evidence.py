@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from traincast.collectives.communicator import LibraryName
+from traincast.config.choices import LibraryName
+from traincast.devices.op import Operation
 from traincast.errors import InputError
 from traincast.network.links import Transport
 from traincast.traces.bus import bus_factor
 from traincast.units import KIB, MIB
-from traincast.workloads.workload import Operation
 
 MAX_ROWS = 100_000  # in one log
 MAX_LINE = 1_000  # characters of a line that are read

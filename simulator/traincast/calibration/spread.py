@@ -3,16 +3,17 @@
 import math
 
 from traincast.calibration.evidence import TRAINING_BYTES
+from traincast.fitted import FITTED
 from traincast.network.topology import Calibration
 
 # Standard deviations of the logarithm of a time, set on the held-out logs of benchmarks/calibration.py.
 ANOTHER_RUN = 0.03  # repeats of one run differ by this much
-PER_DOUBLING_OF_NODES = 0.04
-PER_DOUBLING_OF_DEVICES = 0.07  # of the ranks on a node, from the nearest number measured
-PER_HALVING_OF_SIZE = 0.08  # below the smallest message measured
-PER_DOUBLING_OF_SIZE = 0.03  # above the largest
-SMALL_MESSAGE = 0.2  # the fit gives little weight to messages below 1 MiB
-OTHER_OPERATION = 0.2
+PER_DOUBLING_OF_NODES = FITTED["calibrated/per-doubling-of-nodes"]
+PER_DOUBLING_OF_DEVICES = FITTED["calibrated/per-doubling-of-devices"]
+PER_HALVING_OF_SIZE = FITTED["calibrated/per-halving-of-size"]
+PER_DOUBLING_OF_SIZE = FITTED["calibrated/per-doubling-of-size"]
+SMALL_MESSAGE = FITTED["calibrated/small-message"]
+OTHER_OPERATION = FITTED["calibrated/other-operation"]
 
 
 def calibrated_spread(calibration: Calibration, operation: str, nodes: int, per_node: int, size: float) -> float:

@@ -11,7 +11,8 @@ from typing import Any
 from traincast.calibration.evidence import SMALL_BYTES, Evidence, SizeSweep
 from traincast.calibration.nvlink_domain import PCIE_RAW
 from traincast.calibration.timing import predict, with_values
-from traincast.devices.catalogue import Device, match_device
+from traincast.devices.catalogue import match_device
+from traincast.devices.device import Device
 from traincast.errors import InputError
 from traincast.network.generations import generation_of
 from traincast.network.links import EFFICIENCY, NodeLink, Transport, catalogue

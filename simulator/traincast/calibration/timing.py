@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from traincast.calibration.evidence import SizeSweep
-from traincast.collectives.communicator import AlgorithmName, Communicator, LibraryName, ProtocolName
+from traincast.collectives.communicator import Communicator
 from traincast.collectives.group import Group
+from traincast.config.choices import AlgorithmName, LibraryName, ProtocolName
 from traincast.engine.simulate import transfer_s
 from traincast.network.topology import Topology
 from traincast.strategies.job import allocate

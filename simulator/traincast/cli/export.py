@@ -7,44 +7,19 @@ from typing import Annotated
 import typer
 
 from traincast.cli.console import say
-from traincast.cli.options import (
-    Assignments,
-    Batch,
-    ContextParallel,
-    DeviceName,
-    DevicesPerNode,
-    ExpertParallel,
-    GlobalBatch,
-    Like,
-    PipelineParallel,
-    PrecisionName,
-    SequenceLength,
-    TensorParallel,
-    TopologyName,
-    flag_values,
-)
+from traincast.cli.options import Assignments, TopologyName, flag_values, with_setting_flags
 from traincast.errors import InputError
 from traincast.units import counted, format_seconds
 
 
+@with_setting_flags()
 def export(
     workload: Annotated[str, typer.Argument(help="A built-in name, a workload file or a trace.")],
     topology: TopologyName,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")],
     nodes: Annotated[int, typer.Option(help="The cluster's size.")] = 1,
-    devices_per_node: DevicesPerNode = None,
-    strategy: Annotated[str | None, typer.Option(help="ddp, horovod or fsdp.")] = None,
-    device: DeviceName = None,
-    batch: Batch = None,
-    global_batch: GlobalBatch = None,
-    sequence: SequenceLength = None,
-    tp: TensorParallel = None,
-    pp: PipelineParallel = None,
-    cp: ContextParallel = None,
-    ep: ExpertParallel = None,
-    precision: PrecisionName = None,
-    like: Like = None,
     set_: Assignments = None,
+    **settings: str | None,
 ) -> None:
     """Write one step as Chakra execution traces, a file for each rank, for ASTRA-sim and other simulators.
 
@@ -53,12 +28,9 @@ def export(
     from traincast.export import chakra
     from traincast.files.output import write_files
     from traincast.predict.request import simulated
-    from traincast.predict.sizes import requests_of
+    from traincast.studies.sizes import requests_of
 
-    flags = {"devices_per_node": devices_per_node, "strategy": strategy, "device": device}
-    flags |= {"batch": batch, "precision": precision, "like": like}
-    flags |= {"global_batch": global_batch, "sequence": sequence, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
-    (request,) = requests_of((workload,), topology, [nodes], flag_values(flags, set_ or []), [])
+    (request,) = requests_of((workload,), topology, [nodes], flag_values(settings, set_ or []), [])
     job = request.case.job()
     chakra.check(job)
     result = simulated(request, fold=False)

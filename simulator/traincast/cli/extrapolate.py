@@ -12,7 +12,7 @@ from traincast.units import counted, format_amount, format_seconds
 
 if TYPE_CHECKING:
     from traincast.files.table import Row
-    from traincast.studies.extrapolation.series import Estimate
+    from traincast.runs.series import Estimate
 
 SHOWN_ROWS, SHOWN_SURPRISES = 40, 8
 
@@ -34,8 +34,8 @@ def extrapolate(
     Example: traincast extrapolate runs.csv -o predicted.csv
     """
     from traincast.files.output import write_files
-    from traincast.studies.extrapolation import series
-    from traincast.studies.extrapolation.table_runs import format_of, read_runs
+    from traincast.runs import series
+    from traincast.runs.table_runs import format_of, read_runs
 
     given = read_runs(table)
     answers = series.extrapolate(given.rows)

@@ -6,34 +6,24 @@ from typing import Annotated
 import typer
 
 from traincast.cli.console import print_json, print_table, say
-from traincast.cli.options import (
-    AsJson,
-    Assignments,
-    DeviceName,
-    Measured,
-    PrecisionName,
-    SequenceLength,
-    TopologyName,
-    flag_values,
-)
+from traincast.cli.options import AsJson, Assignments, Measured, TopologyName, flag_values, with_setting_flags
 from traincast.cli.run import Workers, on_first_rank
 
 
+@with_setting_flags()
 def plan(
     model: Annotated[str, typer.Argument(help="A model's name, its config.json, a workload file or a trace.")],
     topology: TopologyName,
     nodes: Annotated[int, typer.Option(help="The size of the cluster.")],
     global_batch: Annotated[int, typer.Option(help="Samples in a step, over all GPUs.")],
-    sequence: SequenceLength = None,
     tokens: Annotated[str | None, typer.Option(help="The length of training, such as 2T: adds days and cost.")] = None,
     top: Annotated[int | None, typer.Option(help="How many layouts to show; by default 3.")] = None,
-    device: DeviceName = None,
-    precision: PrecisionName = None,
     set_: Assignments = None,
     measured: Measured = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report.")] = None,
     workers: Workers = None,
     as_json: AsJson = False,
+    **settings: str | None,
 ) -> None:
     """Find the fastest layout: tp, pp, cp, ep, micro-batch, schedule, recomputation and sharding. --set fixes any.
 
@@ -42,8 +32,8 @@ def plan(
     from traincast.report.layouts import closing_lines, layout_table, opening_lines
     from traincast.run_experiment import run_layouts
 
-    flags = {"topology": topology, "nodes": nodes, "global_batch": global_batch, "sequence": sequence}
-    flags |= {"tokens": tokens, "top": top, "device": device, "precision": precision}
+    flags: dict[str, object] = {"topology": topology, "nodes": nodes, "global_batch": global_batch, **settings}
+    flags |= {"tokens": tokens, "top": top}
     flags["measured"] = [str(path) for path in measured] if measured else None
     values = flag_values(flags, set_ or [])
     if not (found := on_first_rank(lambda executor: run_layouts(model, values, output, workers, executor))):

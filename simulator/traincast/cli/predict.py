@@ -6,29 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from traincast.cli.console import parse_counts, print_json, print_table, say
-from traincast.cli.options import (
-    AsJson,
-    Assignments,
-    Batch,
-    ContextParallel,
-    DeviceName,
-    DevicesPerNode,
-    ExpertParallel,
-    GlobalBatch,
-    Like,
-    Measured,
-    PipelineParallel,
-    PrecisionName,
-    SequenceLength,
-    TensorParallel,
-    TopologyName,
-    flag_values,
-)
+from traincast.cli.options import AsJson, Assignments, Measured, TopologyName, flag_values, with_setting_flags
 
 if TYPE_CHECKING:
     from traincast.predict.request import Request
 
 
+@with_setting_flags()
 def predict(
     workload: Annotated[
         list[str],
@@ -43,22 +27,11 @@ def predict(
             help="Cluster sizes, with commas. By default 1, 2, 4, 8 and 16 times the least that the layout needs."
         ),
     ] = None,
-    devices_per_node: DevicesPerNode = None,
-    strategy: Annotated[str | None, typer.Option(help="ddp, horovod, parameter-server, byteps or fsdp.")] = None,
-    device: DeviceName = None,
-    batch: Batch = None,
-    global_batch: GlobalBatch = None,
-    sequence: SequenceLength = None,
-    tp: TensorParallel = None,
-    pp: PipelineParallel = None,
-    cp: ContextParallel = None,
-    ep: ExpertParallel = None,
-    precision: PrecisionName = None,
-    like: Like = None,
     set_: Assignments = None,
     measured: Measured = None,
     timeline: Annotated[Path | None, typer.Option(help="Write the last size's step as a Chrome trace.")] = None,
     as_json: AsJson = False,
+    **settings: str | None,
 ) -> None:
     """Predict step time, throughput and efficiency at several cluster sizes.
 
@@ -66,21 +39,12 @@ def predict(
     """
     from traincast.predict.request import details, predict_row, surprises
     from traincast.predict.shortfall import shortfall
-    from traincast.predict.sizes import requests_of, warnings_of
     from traincast.progress import tracked
     from traincast.report import prediction_text
+    from traincast.studies.sizes import requests_of, warnings_of
 
-    flags = {
-        "devices_per_node": devices_per_node,
-        "strategy": strategy,
-        "device": device,
-        "batch": batch,
-        "precision": precision,
-        "like": like,
-    }
-    flags |= {"global_batch": global_batch, "sequence": sequence, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
     counts, paths = None if nodes is None else parse_counts(nodes, "--nodes"), measured or []
-    requests = requests_of(tuple(workload), topology, counts, flag_values(flags, set_ or []), paths)
+    requests = requests_of(tuple(workload), topology, counts, flag_values(settings, set_ or []), paths)
     predictions, rows = zip(*[predict_row(one) for one in tracked(requests, "Simulating")], strict=True)
     job = requests[-1].case.job()
     if timeline:

@@ -34,7 +34,7 @@ def run(
 
 def on_first_rank(work: Callable[[Executor | None], T]) -> T | None:
     """Do the work. Under MPI the first rank does, with the others as its executor, and they get None."""
-    from traincast.studies.sweeps.workers import mpi_workers, under_mpi
+    from traincast.workers import mpi_workers, under_mpi
 
     if not under_mpi():
         return work(None)

@@ -25,7 +25,7 @@ def validate(
     from traincast.files.table import read_table
     from traincast.report.outputs import check_folder, write_report
     from traincast.report.validation import SCORE_HEADER, protocol_rows, validation_report
-    from traincast.studies.extrapolation.validation import DATA_PARALLEL_PROTOCOLS, PROTOCOLS, source_of, trials
+    from traincast.runs.validation import DATA_PARALLEL_PROTOCOLS, PROTOCOLS, source_of, trials
 
     protocols = list(dict.fromkeys(protocol or DATA_PARALLEL_PROTOCOLS))
     for name in protocols:

@@ -6,7 +6,10 @@ from typing import Annotated
 import typer
 
 from traincast.cli.console import print_table, say
-from traincast.cli.options import Like, PrecisionName
+from traincast.cli.options import flag_values, with_setting_flags
+from traincast.config.resolve import resolve
+from traincast.config.settings import Settings
+from traincast.files.schema import validate
 
 app = typer.Typer(help="List the built-in workloads, or save a trace as a small workload file.", no_args_is_help=True)
 
@@ -34,17 +37,13 @@ def list_workloads() -> None:
 
 
 @app.command()
+@with_setting_flags("device", "batch", "precision", "image_size", "like", "traced_on")
 def save(
     workload: Annotated[
         list[str], typer.Argument(help="A built-in name, a workload file or a trace; or several traces of one job.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write: .json or .json.gz.")],
-    device: Annotated[str | None, typer.Option(help="Move it to this GPU: a catalogue name or a YAML file.")] = None,
-    batch: Annotated[int | None, typer.Option(help="Samples per device and step.")] = None,
-    precision: PrecisionName = None,
-    image_size: Annotated[int | None, typer.Option(help="Pixels along one side.")] = None,
-    like: Like = None,
-    traced_on: Annotated[str | None, typer.Option(help="The GPU that the trace ran on, if it is unknown.")] = None,
+    **settings: str | None,
 ) -> None:
     """Save one steady step as a workload file, which every command takes in place of a trace.
 
@@ -52,22 +51,16 @@ def save(
     """
     from traincast.progress import progress
     from traincast.units import format_seconds
-    from traincast.workloads.load import load_workload, save_workload
+    from traincast.workloads.load import WorkloadSource
     from traincast.workloads.retarget import describe
     from traincast.workloads.workload import lone_step_seconds
-    from traincast.workloads.workload_file import is_workload_file
+    from traincast.workloads.workload_file import is_workload_file, save_workload
 
     with progress("Reading the workload"):
-        step = load_workload(
-            workload,
-            like=like,
-            device=device,
-            batch=batch,
-            precision=precision,
-            image_size=image_size,
-            traced_on=traced_on,
-        )
-    named = [Path(name) for name in (*workload, like, device, traced_on) if name]
+        given = validate(Settings, flag_values(settings, []))
+        source = WorkloadSource.of(workload, given, given.device, Path())
+        step = source.workload(resolve(given, source.facts(given), 1))
+    named = [Path(name) for name in (*workload, given.like, given.device, given.traced_on) if name]
     in_folders = [file for path in named if path.is_dir() for file in path.iterdir() if not is_workload_file(file)]
     save_workload(step, output, inputs=[*named, *in_folders])
     time = f"{format_seconds(lone_step_seconds(step))} a step on one device ({step.provenance.basis})"

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
 
 from traincast.collectives.algorithms.direct import direct
 from traincast.collectives.algorithms.halving_doubling import halving_doubling
@@ -17,15 +16,12 @@ from traincast.collectives.group import Group
 from traincast.collectives.library import Gloo, Ideal, Method, Mpi, Throughput
 from traincast.collectives.nccl import Nccl
 from traincast.collectives.transfer import Bundle, Phase, Transfer
+from traincast.config.choices import AlgorithmName, LibraryName, ProtocolName
+from traincast.devices.op import Operation
 from traincast.errors import InputError
 from traincast.network.cluster import Cluster, Load
 from traincast.network.independent_flows import route_independently
 from traincast.network.node import NodeGraph
-from traincast.workloads.workload import Operation
-
-LibraryName = Literal["nccl", "gloo", "mpi", "ideal"]
-AlgorithmName = Literal["auto", "ring", "tree", "hierarchical", "halving-doubling", "nvls", "sharp", "pat"]
-ProtocolName = Literal["auto", "ll", "ll128", "simple"]
 
 LIBRARIES: dict[LibraryName, type[Ideal]] = {"nccl": Nccl, "gloo": Gloo, "mpi": Mpi, "ideal": Ideal}
 ALGORITHMS: dict[str, tuple[Callable[[Operation, Group, NodeGraph], list[Round]], tuple[Operation, ...]]] = {

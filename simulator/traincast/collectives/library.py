@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group
+from traincast.devices.op import Operation
 from traincast.network.cluster import Cluster, Load
 from traincast.network.node import LinkKind
 from traincast.traces.bus import bus_factor
 from traincast.units import MIB
-from traincast.workloads.workload import Operation
 
 CPU_BANDWIDTH = 10e9  # bytes/s read and written by one thread
 GLOO_PIECE_BYTES = 1 * MIB  # the largest that a ring sends at a time (allreduce.cc)

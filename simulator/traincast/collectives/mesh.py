@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from traincast.collectives.group import Group
+from traincast.devices.op import Axis
 from traincast.network.traffic import Ints
-from traincast.workloads.workload import Axis
 
 
 class Stride(NamedTuple):

@@ -6,55 +6,27 @@ does that again, and scores each cluster with the figures fitted without it.
 """
 
 import math
-from typing import NamedTuple
 
 from traincast.collectives.algorithms.in_switch import has_nvls
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group
 from traincast.collectives.library import Ideal, Method, Throughput
 from traincast.collectives.nccl_tuning import GB, PROTOCOLS, Tuning
+from traincast.devices.op import Operation
 from traincast.devices.roofline import OVERLAP_SLOWDOWN
+from traincast.fitted import FITTED
 from traincast.network.cluster import Cluster, Load
 from traincast.network.node import LinkKind
-from traincast.workloads.workload import Operation
 
 _OVERHEAD = {"ll": 2.0, "ll128": 128 / 120, "simple": 1.0}  # LL sends a flag with every word, LL128 with 120 bytes
 
 
-class Fitted(NamedTuple):
-    # The latency inside an NVLink domain, relative to NCCL's table. The table is the same for all GPUs; on Ampere and
-    # Blackwell the start, and the hops, take these many times as long again.
-    nvlink_latency: float = 0.92
-    ampere_start: float = 2.2
-    ampere_hop: float = 1.2
-    blackwell_start: float = 1.5
-    blackwell_hop: float = 1.3
-    # A pipeline whose hops take L seconds and whose bytes take B needs about k * sqrt(L * B) more to fill, since its
-    # chunks grow with the message. k is 2 for one that stores and forwards whole chunks.
-    tree_ll_fill: float = 1.5
-    tree_ll128_fill: float = 1.3
-    tree_simple_fill: float = 2.6
-    ring_ll128_fill: float = 0.76
-    ring_simple_fill: float = 0.4
-    nvls_fill: float = 1.0
-    direct_fill: float = 0.55
-    # Bytes/s at which even the fewest channels copy within a device.
-    least_copy_rate: float = 1e11
-    # Bytes/s of all the channels that serve a device's sends and receives.
-    direct_rate: float = 7.7e11
-
-
-FITTED = Fitted()
-# A Simple ring sends one slice while the last is still on its way: once B passes this many times L, the hops hide in
-# proportion. Not fitted with the rest, which would let it stand in for clusters that never reach their line rate.
-HOPS_HIDE_FROM = 5.0
+HOPS_HIDE_FROM = FITTED["hops-hide-from"]
 # The share of NCCL's figure for a PCIe link that carries data between devices.
 PCIE_EFFICIENCY = 0.9
 # Bytes/s that a device sends to one peer on another node. From one cluster, of H100s with 400 Gbit/s NICs.
 DIRECT_PEER_BANDWIDTH = 25 * GB
-# Hosts' TCP threads differ in rate by about this share, and a collective runs at that of its slowest. The expected
-# slowest of N is as for a Gumbel distribution. Set on how published training runs slow down from 2 to 16 nodes.
-TCP_VARIATION = 0.07
+TCP_VARIATION = FITTED["tcp/variation"]
 # A ring enters a node by one rank and leaves by another. A thread that both sends and receives moves these shares of
 # that rate: in an all-to-all (from one cluster, Polaris), and in a tree on two nodes (from that and three jobs).
 TCP_ALL_TO_ALL, TCP_TWO_NODE_TREE = 0.5, 0.65
@@ -126,9 +98,12 @@ class Nccl(Ideal):
         """Return what NCCL's figures for the start and the hops inside a node come to on this GPU."""
         if not self.node_graph.nvlink or self.group.per_domain == 1:
             return start_s + hops_s
-        by_gpu = {80: (FITTED.ampere_start, FITTED.ampere_hop), 100: (FITTED.blackwell_start, FITTED.blackwell_hop)}
+        by_gpu = {
+            80: (FITTED["nccl/ampere_start"], FITTED["nccl/ampere_hop"]),
+            100: (FITTED["nccl/blackwell_start"], FITTED["nccl/blackwell_hop"]),
+        }
         start, hop = by_gpu.get(self.tuning.generation, (1.0, 1.0))
-        return FITTED.nvlink_latency * (start * start_s + hop * hops_s)
+        return FITTED["nccl/nvlink_latency"] * (start * start_s + hop * hops_s)
 
     def exposed_latency_share(self, operation: Operation, method: Method, size: float, hops_s: float) -> float:
         bytes_s = self._bytes_s(operation, method, size) if method == Method("ring") else 0.0
@@ -150,7 +125,7 @@ class Nccl(Ideal):
         if method.algorithm == "tree":
             efficiency, max_rate = efficiency * self.settings.tree_efficiency, max_rate * self.settings.tree_efficiency
         if method.algorithm == "direct":
-            max_rate = FITTED.direct_rate
+            max_rate = FITTED["nccl/direct_rate"]
         overhead = _OVERHEAD[method.protocol]
         efficiency = min(1.0, efficiency * overhead)
         copies = method == Method("ring") or (operation == "all-to-all" and self.node_graph.nvlink)
@@ -162,7 +137,7 @@ class Nccl(Ideal):
     def _sending_share(self, operation: Operation) -> float:
         """Return the share of its time in which a rank sends. Its channels also copy one shard locally."""
         tuning, ranks = self.tuning, self.group.ranks
-        copy_rate = max(FITTED.least_copy_rate, 2 * tuning.channels * tuning.rates.ring_ll128 * GB)
+        copy_rate = max(FITTED["nccl/least_copy_rate"], 2 * tuning.channels * tuning.rates.ring_ll128 * GB)
         shards_sent = (2 if operation == "all-reduce" else 1) * (ranks - 1)
         return 1 / (1 + tuning.bandwidth / (shards_sent * copy_rate))
 
@@ -179,9 +154,9 @@ class Nccl(Ideal):
 
 def _fill(method: Method) -> float:
     by_protocol = {
-        "tree": (FITTED.tree_ll_fill, FITTED.tree_ll128_fill, FITTED.tree_simple_fill),
-        "ring": (0.0, FITTED.ring_ll128_fill, FITTED.ring_simple_fill),
+        "tree": (FITTED["nccl/tree_ll_fill"], FITTED["nccl/tree_ll128_fill"], FITTED["nccl/tree_simple_fill"]),
+        "ring": (0.0, FITTED["nccl/ring_ll128_fill"], FITTED["nccl/ring_simple_fill"]),
     }
     if method.algorithm in by_protocol:
         return by_protocol[method.algorithm][PROTOCOLS.index(method.protocol)]
-    return {"nvls": FITTED.nvls_fill, "direct": FITTED.direct_fill}.get(method.algorithm, 0.0)
+    return {"nvls": FITTED["nccl/nvls_fill"], "direct": FITTED["nccl/direct_fill"]}.get(method.algorithm, 0.0)

@@ -13,10 +13,10 @@ from traincast.collectives.algorithms.in_switch import has_nvls
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group, channels, nics_used
 from traincast.collectives.library import Method
+from traincast.devices.op import Operation
 from traincast.network.cluster import Cluster
 from traincast.network.traffic import Flow
 from traincast.traces.bus import bus_factor
-from traincast.workloads.workload import Operation
 
 US, GB = 1e-6, 1e9
 PROTOCOLS = ("ll", "ll128", "simple")

@@ -10,13 +10,11 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import get_args
 
+from traincast.config.choices import Precision
 from traincast.devices.device import Device
-from traincast.devices.op import Precision
 from traincast.errors import InputError, suggest
 from traincast.files.text import is_yaml, path_from
 from traincast.units import GIB, MIB
-
-__all__ = ["DATA", "Device", "catalogue", "load_device", "match_device", "model_of"]
 
 DATA = Path(__file__).parent / "data"
 
@@ -112,6 +110,7 @@ def _entries() -> tuple[_Entry, ...]:
             link_bandwidth=float(row["link_gb_per_s"] or 0) * 1e9 or None,
             pcie=row["pcie"],
             peer_to_peer=row["peer_to_peer"] == "yes",
+            trains_like="hopper" if row["trains_like"] == "hopper" else "ampere",
             source=_source(row),
         )
         forms, aliases = frozenset(row["form"].split()), frozenset(row["also"].split())

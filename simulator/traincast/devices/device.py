@@ -1,8 +1,22 @@
 """A GPU, as its data sheet and any fit to measurements describe it."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from traincast.devices.op import ELEMENT_BYTES, Kind, Precision
+from traincast.config.choices import Precision
+from traincast.devices.op import ELEMENT_BYTES, Kind
+
+# The two generations in training. From Hopper on, a data-centre GPU meets its power limit at a lower share of its peak,
+# and only kernels written for its own instructions come near that peak.
+TrainsLike = Literal["ampere", "hopper"]
+
+
+class Correction(NamedTuple):
+    """Measured time over the modelled one."""
+
+    factor: float = 1.0
+    floor_factor: float = 1.0
+    parameter_factor: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -25,18 +39,19 @@ class Device:
     link_bandwidth: float | None = None  # bytes per second in each direction, over all lanes
     pcie: str | None = None
     peer_to_peer: bool = True  # over PCIe
+    trains_like: TrainsLike = "ampere"
     source: str = ""
-    factors: tuple[tuple[Precision, Kind, float], ...] = ()  # measured time over the data-sheet model's, where fitted
+    factors: tuple[tuple[Precision, Kind, float], ...] = ()  # measured time over the priced one, where fitted
     floor_factor: float = 1.0  # likewise for the time that a kernel takes however small it is
     parameter_factor: float = 1.0  # and for the traffic of parameters, gradients and optimiser state
-    product_factor: float | None = None  # measured time of matrix products over that of the model by shape
     fitted_on: str | None = None  # the GPU that the measurements behind those factors name
 
     @property
     def speed(self) -> tuple[object, ...]:
         """All that a step's time depends on; variants that differ only in memory share it."""
         peaks = (self.fp32_flops, self.tf32_flops, self.fp16_flops, self.bf16_flops, self.fp8_flops)
-        return (self.memory_bandwidth, *peaks, self.factors, self.floor_factor, self.parameter_factor)
+        factors = tuple(one for one in self.factors if one[-1] != 1)
+        return (self.memory_bandwidth, *peaks, factors, self.floor_factor, self.parameter_factor)
 
     def peak_flops(self, precision: Precision) -> float:
         """Return FLOP/s. A device without arithmetic of that precision computes in fp32, or in 16 bits for fp8."""
@@ -45,11 +60,22 @@ class Device:
         peaks = {"tf32": self.tf32_flops, "fp16": self.fp16_flops, "bf16": self.bf16_flops}
         return peaks.get(precision) or self.fp32_flops
 
+    def is_fitted(self, precision: Precision, kind: Kind) -> bool:
+        return bool(self._like_factors(precision, kind))
+
     def factor(self, precision: Precision, kind: Kind) -> float:
-        """Return the fitted time over the data sheet's. One precision's factor serves others, the same width first."""
-        fitted = [
-            (ELEMENT_BYTES[other] == ELEMENT_BYTES[precision], other == precision, order, factor)
-            for order, (other, of_kind, factor) in enumerate(self.factors)
-            if of_kind == kind
+        return self.like_kernels(precision, kind).factor
+
+    def like_kernels(self, precision: Precision, kind: Kind) -> Correction:
+        """Return what was measured on kernels of this kind and width. Other kernels are not corrected."""
+        if not self.factors:
+            return Correction(1.0, self.floor_factor, self.parameter_factor)
+        fitted = self._like_factors(precision, kind)
+        return Correction(max(fitted)[-1], self.floor_factor, self.parameter_factor) if fitted else Correction()
+
+    def _like_factors(self, precision: Precision, kind: Kind) -> list[tuple[bool, float]]:
+        return [
+            (other == precision, factor)
+            for other, of_kind, factor in self.factors
+            if of_kind == kind and ELEMENT_BYTES[other] == ELEMENT_BYTES[precision]
         ]
-        return max(fitted)[-1] if fitted else 1.0

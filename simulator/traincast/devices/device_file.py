@@ -10,8 +10,10 @@ from typing import Annotated, Any, Literal, get_args
 import yaml
 from pydantic import BeforeValidator, Field
 
-from traincast.devices.device import Device
-from traincast.devices.op import Kind, Precision
+from traincast.config.choices import Precision
+from traincast.devices.device import Device, TrainsLike
+from traincast.devices.op import Kind
+from traincast.devices.price import sustained_factor
 from traincast.errors import InputError
 from traincast.files.document import read_document
 from traincast.files.schema import AnyCase, Bandwidth, Count, Positive, Section, Size, validate
@@ -21,7 +23,8 @@ from traincast.units import GIB, MIB
 VERSION = 1
 
 _FLOPS = re.compile(r"\s*(\d{1,9}(?:\.\d{0,12})?)\s*([gtp])flop(?:s|/s|s/s)\s*", re.IGNORECASE)
-_PLAIN_KEYS = ("power_w", "sms", "sxm", "lanes", "pcie", "peer_to_peer")  # the same in the file and on a Device
+_PLAIN_KEYS = ("power_w", "sms", "sxm", "lanes", "pcie", "peer_to_peer", "trains_like")  # as on a Device
+_LIKE_HOPPER = ("hopper", "blackwell", "cdna3", "cdna4")  # for a file that says neither trains_like nor extends
 _PREFIXES = {"g": 1e9, "t": 1e12, "p": 1e15}
 
 
@@ -59,6 +62,7 @@ class _DeviceFile(Section):
     link_bandwidth: Bandwidth | None = None
     pcie: Annotated[Literal["pcie3", "pcie4", "pcie5", "pcie6"], AnyCase] | None = None
     peer_to_peer: bool | None = None
+    trains_like: Annotated[TrainsLike, AnyCase] | None = None
     source: str | None = None
     factors: dict[Precision, dict[Kind, _Factor]] = Field(default_factory=dict)
     floor_factor: _Factor | None = None
@@ -86,7 +90,6 @@ def read_device(path: Path, named: Callable[[str], Device], architectures: Colle
         "factors": tuple((p, kind, factor) for p, kinds in written.factors.items() for kind, factor in kinds.items()),
         "floor_factor": written.floor_factor,
         "parameter_factor": written.parameter_factor,
-        "product_factor": written.product_factor,
         "fitted_on": written.fitted_on,
     }
     given = {key: value for key, value in fields.items() if value is not None}
@@ -103,13 +106,26 @@ def read_device(path: Path, named: Callable[[str], Device], architectures: Colle
             if getattr(written, key) is None:
                 raise document.error((key,), 'this key is required, unless "extends" names a catalogue device')
         given.setdefault("architecture", "unknown")
-        return Device(**given)
+        is_new = given["architecture"] in _LIKE_HOPPER or (written.fp8 and given["architecture"] not in architectures)
+        given.setdefault("trains_like", "hopper" if is_new else "ampere")
+        return _with_product_factor(Device(**given), written.product_factor)
     if is_yaml(written.extends):
         raise document.error(("extends",), "name a catalogue device, not a file")
     try:
-        return replace(named(written.extends), **given)
+        return _with_product_factor(replace(named(written.extends), **given), written.product_factor)
     except InputError as error:
         raise document.error(("extends",), str(error)) from None
+
+
+def _with_product_factor(device: Device, over_kernel_alone: float | None) -> Device:
+    """Migrate `product_factor`, which f759b94 stored: the time of products over that of each kernel timed alone."""
+    if not over_kernel_alone:
+        return device
+    precisions = dict.fromkeys(precision for precision, _, _ in device.factors) or get_args(Precision)
+    products: list[tuple[Precision, Kind, float]] = [
+        (precision, "matmul", over_kernel_alone / sustained_factor(device, precision)) for precision in precisions
+    ]
+    return replace(device, factors=(*(one for one in device.factors if one[1] != "matmul"), *products))
 
 
 def device_yaml(device: Device) -> str:
@@ -134,7 +150,6 @@ def device_yaml(device: Device) -> str:
         "source": device.source,
         "fitted_on": device.fitted_on,
         "factors": factors,
-        "product_factor": device.product_factor and float(f"{device.product_factor:.4g}"),
         "floor_factor": None if device.floor_factor == 1 else float(f"{device.floor_factor:.4g}"),
         "parameter_factor": None if device.parameter_factor == 1 else float(f"{device.parameter_factor:.4g}"),
     }

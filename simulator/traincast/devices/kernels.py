@@ -14,9 +14,9 @@ from functools import cache, lru_cache, reduce
 from math import gcd
 from typing import Any
 
-from traincast.devices.catalogue import DATA, Device
-from traincast.devices.op import Kind, Precision
-from traincast.devices.roofline import Roofline
+from traincast.config.choices import Precision
+from traincast.devices.catalogue import DATA
+from traincast.devices.device import Device
 
 COEFFICIENTS = DATA / "kernels.json"
 ANY_FAMILY = "any"
@@ -186,17 +186,6 @@ def _models(device: Device, precision: Precision) -> tuple[Chip, MatmulModel, At
     return chip, MatmulModel(**family["matmul"]), replace(attention, efficiency=attention.efficiency / slower)
 
 
-def _fitted_s(device: Device, precision: Precision, kind: Kind, flops: float, elements: float) -> float | None:
-    """Return a kernel's time by the factors of a device fitted to the user's measurements; None on any other.
-
-    Its factors were fitted to the roofline, so they already hold what the measured shapes lose to tiles and waves.
-    """
-    if not any(fitted == kind for _, fitted, _ in device.factors):
-        return None
-    roofline = Roofline(device, precision)
-    return roofline.floor_seconds(kind) + roofline.work_seconds(kind, flops, elements * roofline.element_bytes)
-
-
 def matmul_s(device: Device, precision: Precision, m: int, k: int, n: int, batch: int = 1) -> float:
     """Return the seconds of one kernel of `batch` independent products of an m x k by a k x n matrix.
 
@@ -204,14 +193,11 @@ def matmul_s(device: Device, precision: Precision, m: int, k: int, n: int, batch
     """
     if precision == "fp8" and not device.fp8_flops:
         precision = "bf16" if device.bf16_flops else "fp16"
-    fitted_s = _fitted_s(device, precision, "matmul", 2.0 * batch * m * k * n, batch * (m * k + k * n + m * n))
-    if fitted_s and not device.product_factor:
-        return fitted_s
     chip, model, _ = _models(device, precision)
     alignment = gcd(k * chip.operand_bytes, n * chip.operand_bytes, 128)
     aligned = _ALIGNED_RATE[alignment] if device.peak_flops(precision) > device.fp32_flops else 1.0
-    seconds = model.seconds(chip, m, k, n, batch, aligned) + model.floor_s * (device.floor_factor - 1)
-    return seconds * (device.product_factor or 1.0)
+    floor_factor = device.like_kernels(precision, "matmul").floor_factor
+    return model.seconds(chip, m, k, n, batch, aligned) + model.floor_s * (floor_factor - 1)
 
 
 def attention_s(
@@ -233,11 +219,7 @@ def attention_s(
     """
     if precision == "fp8":
         precision = "bf16" if device.bf16_flops else "fp16"
-    flops = 2.0 * batch * heads * queries * (keys - causal * min(queries, keys) / 2) * (head_dim + value_dim)
-    elements = batch * (heads * queries + kv_heads * keys) * (head_dim + value_dim)
-    if fitted_s := _fitted_s(device, precision, "attention", flops, elements):
-        return fitted_s
     chip, matmul, model = _models(device, precision)
     width = (_tiles(head_dim, _HEAD_MULTIPLE) + _tiles(value_dim, _HEAD_MULTIPLE)) * _HEAD_MULTIPLE
     seconds = model.seconds(chip, matmul, (batch * heads, batch * kv_heads), (queries, keys), width, causal)
-    return seconds + model.floor_s * (device.floor_factor - 1)
+    return seconds + model.floor_s * (device.like_kernels(precision, "attention").floor_factor - 1)

@@ -7,11 +7,11 @@ from functools import cache
 import numpy as np
 
 from traincast.engine.link_scheduler import shared_links
+from traincast.engine.program import DEVICE, INPUT, Parallelism, RankClass, counted_tasks
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.engine.simulate import ALL_TRANSFERS, Result, simulate, transfer_s
 from traincast.network.cluster import KINDS, Load
 from traincast.network.node import LinkKind
-from traincast.strategies.program import DEVICE, INPUT, Parallelism, RankClass, counted_tasks
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import get_args
 import simpy
 
 from traincast.collectives.transfer import Transfer
+from traincast.engine.program import HOST, INPUT, Parallelism, Program, RankClass, Segment
 from traincast.engine.scale_factors import NOMINAL, ScaleFactors, slowest_of
 from traincast.engine.streams import ProgramRun, Span, Surroundings
 from traincast.engine.transfers import Process, link_scheduler, run_transfer
-from traincast.strategies.program import HOST, INPUT, Parallelism, Program, RankClass, Segment
 
 # Ranks in lockstep are in their steady state by the third step. Those that drift against one another are
 # averaged over the later half of a longer run.

@@ -9,9 +9,9 @@ import simpy
 from traincast.collectives.transfer import Transfer
 from traincast.engine.compute_stream import ComputeStream
 from traincast.engine.link_scheduler import LinkScheduler
+from traincast.engine.program import DEVICE, INPUT, After, Parallelism, Program, RankClass, Segment, Task
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.engine.transfers import Process, run_transfer
-from traincast.strategies.program import DEVICE, INPUT, After, Parallelism, Program, RankClass, Segment, Task
 
 Moment = tuple[str, str, int, bool]  # a class, its task, the step, and whether it is the task's start or its end
 

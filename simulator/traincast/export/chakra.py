@@ -12,12 +12,12 @@ from typing import cast
 
 from traincast.collectives.mesh import Stride
 from traincast.devices.catalogue import match_device
+from traincast.engine.program import DEVICE, HOST, INPUT, RankClass, Task
 from traincast.engine.simulate import Result
 from traincast.errors import InputError
-from traincast.strategies.build import class_name, strategy_name, strategy_of
+from traincast.strategies.build import class_name, strategy_of
 from traincast.strategies.copies import UNKNOWN_GPU_BANDWIDTH
 from traincast.strategies.job import Job
-from traincast.strategies.program import DEVICE, HOST, INPUT, RankClass, Task
 from traincast.strategies.stage import stage_name
 from traincast.traces.chakra_file import Attributes, ChakraNode, encode
 from traincast.traces.trace import Operation
@@ -35,7 +35,7 @@ Graph = list[tuple[ChakraNode, Task | None]]
 def check(job: Job) -> None:
     """Raise InputError if the job cannot be written."""
     if not strategy_of(job).uses_collectives:
-        raise InputError(f"export: {strategy_name(job)} has no collectives to write; use ddp, horovod or fsdp")
+        raise InputError(f"export: {job.config.strategy} has no collectives to write; use ddp, horovod or fsdp")
     if job.ranks > MAX_RANKS:
         raise InputError(f"export: {job.ranks:,} ranks are more than the limit of {MAX_RANKS:,} files")
     if any(one.operation == "send-receive" and one.axis == "world" for one in job.workload.exchanges):

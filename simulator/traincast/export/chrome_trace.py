@@ -3,9 +3,9 @@
 import json
 
 from traincast.engine.breakdown import slowest_class
+from traincast.engine.program import Task
 from traincast.engine.simulate import Result
 from traincast.engine.streams import Span
-from traincast.strategies.program import Task
 
 MARK = "traincast's simulator"
 

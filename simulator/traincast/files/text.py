@@ -3,16 +3,19 @@
 import hashlib
 import os
 import re
+import warnings
 from pathlib import Path
 
-from traincast.errors import InputError
+import chardet
+
+from traincast.errors import InputError, InputWarning
 from traincast.units import MIB, format_bytes
 
 MAX_TEXT_BYTES = 64 * MIB
 
 # Unicode, and Windows' code pages for Western European languages and Japanese. Each further one makes a file with a
 # single accented word likelier to be misread.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252", "cp932")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp932")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
@@ -54,20 +57,18 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _encoding(content: bytes) -> str:
-    if content.isascii():  # spares most commands the time that chardet takes to load
-        return "ascii"
-    import chardet
-
-    visible = content.translate(None, b"\x1a\x1b")  # chardet takes an end-of-file mark or colour codes for binary
-    return chardet.detect(visible, include_encodings=_ENCODINGS, max_bytes=len(content))["encoding"] or "cp1252"
-
-
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """Return a file's text with plain newlines and spaces, and without a byte-order mark or colour codes."""
+    """Return a file's text with plain newlines and spaces, and without a byte-order mark or colour codes.
+
+    It warns when a code page had to be guessed, since a few letters can fit more than one.
+    """
     content = read_bytes(path, limit)
-    text = content.decode(_encoding(content), errors="replace")
-    if "\0" in text:
+    visible = content.translate(None, b"\x1a\x1b")  # chardet takes an end-of-file mark or colour codes for binary
+    encoding = chardet.detect(visible, include_encodings=_ENCODINGS, max_bytes=limit)["encoding"]
+    if not encoding or "\0" in (text := content.decode(encoding, errors="replace")):
         raise InputError(f"{path}: not a text file; save it as UTF-8")
+    if not text.isascii() and not encoding.lower().startswith("utf"):
+        advice = "if a name looks wrong, save it as UTF-8"
+        warnings.warn(f"{path} was read as {encoding}; {advice}.", InputWarning, stacklevel=1)
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
     return _COLOUR_CODE.sub("", text)

@@ -6,15 +6,16 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from traincast.config.settings import MAX_NODES
 from traincast.errors import InputError
 from traincast.network.links import SWITCH_S
-from traincast.network.node import LinkKind, node_graph_of
+from traincast.network.node import LinkKind, NodeGraph, node_graph_of
 from traincast.network.shapes.dragonfly import Dragonfly
 from traincast.network.shapes.fabric import Fabric
 from traincast.network.shapes.graph import Graph
 from traincast.network.shapes.torus import Torus
 from traincast.network.shapes.tree import Tree
-from traincast.network.topology import MAX_DEVICES, MAX_NODES, Shape, Topology
+from traincast.network.topology import MAX_DEVICES, Node, Shape, Topology
 from traincast.network.traffic import (
     HOST,
     AllToAll,
@@ -85,6 +86,15 @@ class Links:
     load: Floats  # one row for each load
 
 
+@dataclass(frozen=True, eq=False)
+class NodeGroup:
+    """Consecutive nodes of one kind."""
+
+    node: Node
+    graph: NodeGraph
+    numbers: range
+
+
 class Cluster:
     """At least `nodes` nodes of a topology. With `sockets_only` the library speaks nothing but TCP."""
 
@@ -94,13 +104,15 @@ class Cluster:
             raise InputError(f"{nodes:,} nodes pass the limit of {MAX_NODES:,} nodes or {MAX_DEVICES:,} devices")
         self.topology = topology
         self.nic_link = network.link.over_tcp() if sockets_only else network.link
-        self.node_graph = node_graph_of(topology.node, self.nic_link, sockets_only)
         try:
             payload = self.nic_link.bandwidth * self.nic_link.payload_share
             self.fabric = SHAPES[network.shape](topology, network.nodes or nodes, payload)
         except InputError as error:
             raise InputError(f"{topology.name}: {error}") from None
         self.size = self.fabric.nodes
+        graph = node_graph_of(topology.node, self.nic_link, sockets_only)
+        self.groups = (NodeGroup(topology.node, graph, range(self.size)),)
+        self.node_graph = graph  # routes inside nodes are those of the one group
         if nodes > (has := min(self.size, network.nodes or self.size)):
             raise InputError(f"{topology.name}: the cluster has {counted(has, 'node')}, and {nodes:,} were asked for")
         self._check_faults(has)

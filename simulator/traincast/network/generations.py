@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from traincast.devices.catalogue import Device, catalogue
+from traincast.devices.catalogue import catalogue
+from traincast.devices.device import Device
 
 # For each architecture, oldest first: its usual training GPU, and the Gbit/s of the NICs sold with it.
 _TYPICAL = {

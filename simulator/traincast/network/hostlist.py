@@ -4,8 +4,8 @@ import re
 from itertools import product
 from math import prod
 
+from traincast.config.settings import MAX_NODES
 from traincast.errors import InputError
-from traincast.network.topology import MAX_NODES
 
 MAX_NAME = 253  # characters: the most that DNS allows
 

@@ -14,6 +14,7 @@ from typing import Literal
 import numpy as np
 
 from traincast.devices.catalogue import match_device
+from traincast.fitted import FITTED
 from traincast.network.generations import GENERATIONS, Generation, generation_of
 from traincast.network.links import NetworkLink, NodeLink
 from traincast.network.topology import Node, PcieSwitch
@@ -26,12 +27,8 @@ LinkKind = Literal["nvlink", "pcie", "socket", "tcp", "nic", "fabric"]
 SOCKET_BANDWIDTH = ((12e9, 10e9), (24e9, 16e9), (48e9, 22e9))
 # NCCL charges this much for device traffic that passes through a CPU.
 THROUGH_CPU = 1.2
-# Without peer-to-peer, a device reads what it receives from host memory, and keeps its own link this many times as
-# busy. RTX 2080 Tis moved 4.0 and 4.3 GB/s over PCIe 3 in two published runs (nccl-tests on AutoDL; HKBU's BERT).
-FROM_HOST_MEMORY = 2.4
-# Bytes/s that a host moves over TCP for gloo and for parameter servers, whose threads are not modelled. One socket
-# over 100 Gbit/s IPoIB reached 2.2 to 2.35 GB/s in HKBU-HPML/ddl-benchmarks@30de09b.
-TCP_BANDWIDTH = 2.25e9
+FROM_HOST_MEMORY = FITTED["pcie/from-host"]
+TCP_BANDWIDTH = FITTED["tcp/host"]
 
 # The DGX-1's hybrid cube mesh; the pairs of the second list have two lanes on V100 boards.
 _CUBE_SINGLE = ((0, 1), (0, 2), (1, 3), (2, 6), (3, 7), (4, 5), (4, 6), (5, 7))

@@ -1,6 +1,6 @@
 """GPUs that are sold in racks whose nodes NVLink joins."""
 
-from traincast.devices.catalogue import Device
+from traincast.devices.device import Device
 
 RACK_DEVICES = 72  # GB200 NVL72 and GB300 NVL72
 

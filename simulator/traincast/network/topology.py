@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from traincast.config.settings import MAX_NODES
 from traincast.files.schema import (
     AnyCase,
     Bandwidth,
@@ -22,7 +23,6 @@ from traincast.network.links import NetworkLink, NodeLink
 
 VERSION = 1
 MAX_DEVICES_PER_NODE = 128
-MAX_NODES = 2**20
 MAX_DEVICES = 2**22
 
 PerNode = Annotated[Count, Field(le=MAX_DEVICES_PER_NODE)]

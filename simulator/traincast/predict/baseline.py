@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from math import lcm
-from typing import cast
 
+from traincast.engine.simulate import simulate
 from traincast.errors import InputError
 from traincast.network.links import NetworkLink
 from traincast.network.topology import Network, Node, Topology
 from traincast.predict.case import Case
-from traincast.strategies.build import place
+from traincast.strategies.build import build_program, place
 from traincast.strategies.job import Job
-from traincast.strategies.table import Settings
 
 _ONE_DEVICE = Topology(
     node=Node(devices=1), network=Network(shape="switch", link=NetworkLink.model_validate("roce-25g"))
@@ -20,21 +19,31 @@ _ONE_DEVICE = Topology(
 def baseline_of(case: Case, job: Job) -> Job:
     """Return the same layout at the smallest size that fits, with the same global batch if one is set.
 
-    If none up to the job's own size fits, memory is ignored.
+    A sharded job can be faster for each GPU on more of a node, so there the best size within one node counts. If no
+    size up to the job's own fits, memory is ignored.
     """
-    smallest = None
+    smallest, fitting = None, list[Job]()
     for nodes, per_node in _sizes(job):
+        if fitting and (nodes > 1 or job.config.strategy != "fsdp"):
+            break
         try:
-            small = case.sized(nodes=nodes, devices_per_node=per_node).job() if case.size.global_batch else job
+            small = case.changed(nodes=nodes, devices_per_node=per_node).job() if case.settings.global_batch else job
             small = _healthy(small, nodes, per_node)
         except InputError:
             continue
         # A whole global batch in one pass is only a yardstick, so it is the job's own pass that must fit.
         same_pass = small if small.workload.batch == job.workload.batch else _healthy(job, nodes, per_node)
         if case.fits(same_pass) is not False:
-            return small
+            fitting.append(small)
         smallest = smallest or small
-    return smallest or job
+    if len(fitting) > 1:
+        return max(fitting, key=lambda one: per_gpu_rate(one, simulate(build_program(one)).step_s))
+    return fitting[0] if fitting else smallest or job
+
+
+def per_gpu_rate(job: Job, step_s: float) -> float:
+    """Return a GPU's samples a second; or its passes, where the batch is not known."""
+    return (job.samples or job.passes_per_step) / (job.ranks * step_s)
 
 
 def one_replica(job: Job) -> Job:
@@ -54,11 +63,11 @@ def _sizes(job: Job) -> Iterator[tuple[int, int]]:
 
 
 def _healthy(job: Job, nodes: int, per_node: int) -> Job:
-    settings, topology = cast(Settings, job.settings), job.allocation.cluster.topology
+    settings, topology = job.config, job.allocation.cluster.topology
     if nodes * per_node == 1:
         topology, settings = (
             _ONE_DEVICE,
-            settings.model_copy(update={"server_placement": "colocated", "algorithm": "auto"}),
+            settings.changed(server_placement="colocated", algorithm="auto"),
         )
     elif topology.slow_nodes or topology.degraded_links:
         topology = topology.model_copy(update={"slow_nodes": (), "degraded_links": ()})

@@ -2,24 +2,11 @@
 
 from collections.abc import Sequence
 
+from traincast.config.settings import ABOUT, Settings
 from traincast.devices.catalogue import match_device
 from traincast.predict.case import Case
 from traincast.predict.cost import stale_prices
-from traincast.strategies.build import extra_nodes, strategy_name
-from traincast.strategies.settings import CommonSettings
-from traincast.strategies.table import STRATEGIES
-
-_OWN_KEYS = {
-    name: [key for key in kind.options.model_fields if key not in CommonSettings.model_fields]
-    for name, kind in STRATEGIES.items()
-}
-_READERS = {key: [name for name, own in _OWN_KEYS.items() if key in own] for own in _OWN_KEYS.values() for key in own}
-_AXIS_KEYS = {
-    "tp": ("tp_overlap", "sequence_parallel"),
-    "cp": ("cp_method",),
-    "ep": ("expert_imbalance", "ep_dispatch"),
-    "pp": ("schedule", "virtual_stages", "embedding_slots", "balance_stages", "pp_overlap"),
-}
+from traincast.strategies.build import extra_nodes
 
 
 def caveats(cases: Sequence[Case]) -> list[str]:
@@ -28,7 +15,6 @@ def caveats(cases: Sequence[Case]) -> list[str]:
         dict.fromkeys(
             [
                 *_idle_settings(cases),
-                *_idle_layout(cases),
                 *_idle_faults(cases),
                 *_idle_leaves(cases),
                 *_borrowed_nvlink(cases),
@@ -39,20 +25,24 @@ def caveats(cases: Sequence[Case]) -> list[str]:
 
 
 def _idle_settings(cases: Sequence[Case]) -> list[str]:
-    """Return a warning for each setting that was given, and that no case's strategy reads."""
-    kinds = {(case.workload_name, case.settings.strategy): case for case in cases}.values()
-    used = {strategy_name(case.job()) for case in kinds}
-    given = {key for one in {case.settings for case in cases} for key in one.model_dump(exclude_defaults=True)}
-    return [
-        f"{key} has no effect with {' or '.join(sorted(used))}: it needs strategy {' or '.join(readers)}."
-        for key, readers in _READERS.items()
-        if key in given and used.isdisjoint(readers)
-    ]
+    """Return a warning for each setting that was given, and that applies to no case."""
+    declared, lines = Settings.model_fields, []
+    given = {key for case in cases for key, value in case.settings.stated.items() if value != declared[key].default}
+    for key, about in ABOUT.items():
+        if key not in given or not about.needs or any(about.applies(case.config) for case in cases):
+            continue
+        if about.values:
+            used = " or ".join(sorted({str(getattr(case.config, about.needs)) for case in cases}))
+            lines.append(f"{key} has no effect with {used}: it needs {about.needs} {' or '.join(about.values)}.")
+        else:
+            needed = "above 1" if declared[about.needs].default == 1 else "set"
+            lines.append(f"{key} has no effect unless {about.needs} is {needed}.")
+    return lines
 
 
 def _idle_faults(cases: Sequence[Case]) -> list[str]:
     packed = [case for case in cases if case.topology.placement == "packed"]
-    most = max((case.size.nodes + extra_nodes(case.settings, case.size.nodes) for case in packed), default=0)
+    most = max((case.settings.nodes + extra_nodes(case.settings, case.settings.nodes) for case in packed), default=0)
     return [
         f"{key}: node {fault.node} has no effect: nodes count from 0, and the largest job ends at node {most - 1}."
         for topology in {id(case.topology): case.topology for case in packed}.values()
@@ -76,23 +66,11 @@ def _idle_leaves(cases: Sequence[Case]) -> list[str]:
     ]
 
 
-def _idle_layout(cases: Sequence[Case]) -> list[str]:
-    """Return a warning for each setting of an axis that no case uses."""
-    parts = {part for case in cases for part in (case.size, case.settings)}
-    given = {key for part in parts for key in part.model_dump(exclude_defaults=True)}
-    return [
-        f"{key} has no effect unless {axis} is above 1."
-        for axis, keys in _AXIS_KEYS.items()
-        for key in keys
-        if key in given and axis not in given
-    ]
-
-
 def _borrowed_nvlink(cases: Sequence[Case]) -> list[str]:
     """A node that states bridges between its PCIe cards is believed."""
     lines = []
     for asked, node in {
-        (case.size.device, case.topology.node): None for case in cases if case.devices > case.size.nodes
+        (case.settings.device, case.topology.node): None for case in cases if case.devices > case.settings.nodes
     }:
         device = match_device(asked or node.device or "")
         bridged = node.nvlinks or node.domain_devices < node.devices

@@ -26,9 +26,12 @@ def cost_per_hour(allocation: Allocation, pricing: Pricing) -> float | None:
     topology, nodes = allocation.cluster.topology, allocation.node_count
     if pricing == "buy":
         return nodes * _owning_a_node(allocation.cluster).per_hour
-    if topology.node.price_per_hour is None:
-        return None
-    return nodes * (topology.node.price_per_hour + topology.node.nics * (topology.network.link.price_per_hour or 0))
+    total = 0.0
+    for group, count in allocation.nodes_by_group.items():
+        if group.node.price_per_hour is None:
+            return None
+        total += count * (group.node.price_per_hour + group.node.nics * (topology.network.link.price_per_hour or 0))
+    return total
 
 
 def purchase_cost(allocation: Allocation) -> float:
@@ -46,7 +49,7 @@ def stale_prices(cases: Iterable[Case]) -> list[str]:
     moved = {
         (case.topology.name, own, asked): None
         for case in cases
-        if (own := case.topology.node.device) and (asked := case.size.device)
+        if (own := case.topology.node.device) and (asked := case.settings.device)
         if case.topology.node.price_per_hour is not None or case.topology.purchase
     }
     return [

@@ -8,11 +8,11 @@ from traincast.collectives.communicator import Communicator
 from traincast.collectives.library import Ideal
 from traincast.collectives.mesh import Stride
 from traincast.collectives.transfer import Transfer
+from traincast.config.settings import Settings
 from traincast.files.document import Document
 from traincast.network.load import to_topology
-from traincast.strategies.build import settled
+from traincast.strategies.build import configured
 from traincast.strategies.job import Job, allocate
-from traincast.strategies.table import Settings
 from traincast.workloads.workload import Workload
 
 
@@ -38,4 +38,6 @@ class _GivenJob(Job):
 def job_with(workload: Workload, settings: Settings, ranks: int, collective: Callable[[str, float], Transfer]) -> Job:
     """Return a job of `ranks` that asks `collective` for the transfer of each operation and size."""
     unused = allocate(to_topology(Document({"node": {"devices": 1}}, "no cluster")), 2)
-    return _GivenJob(workload, settled(workload, settings), unused, network=_GivenNetwork(collective), size=ranks)
+    return _GivenJob(
+        workload, configured(workload, settings, ranks), unused, network=_GivenNetwork(collective), size=ranks
+    )

@@ -11,11 +11,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from traincast.config.settings import MAX_NODES
 from traincast.files.schema import AnyCase, Bandwidth, Index, NotNegative, Seconds, SecondsOrZero, Section, Size
-from traincast.network.topology import MAX_NODES
 from traincast.predict.cost import Pricing
+from traincast.strategies.buckets import item_bytes
 from traincast.strategies.job import Job
-from traincast.strategies.settings import item_bytes
 
 DAY_S = 86400.0
 

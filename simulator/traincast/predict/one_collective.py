@@ -7,40 +7,31 @@ from typing import TypeVar, get_args
 
 from traincast.calibration.spread import calibrated_spread
 from traincast.calibration.timing import communicator
-from traincast.collectives.communicator import (
-    ALGORITHMS,
-    LIBRARIES,
-    AlgorithmName,
-    Communicator,
-    LibraryName,
-    ProtocolName,
-)
+from traincast.collectives.communicator import ALGORITHMS, LIBRARIES, Communicator
 from traincast.collectives.library import Method
 from traincast.collectives.transfer import Transfer
+from traincast.config.choices import AlgorithmName, LibraryName, ProtocolName
+from traincast.devices.op import Operation
 from traincast.engine.simulate import transfer_s
 from traincast.errors import InputError, suggest
+from traincast.fitted import FITTED, under
 from traincast.network.topology import Topology
 from traincast.predict.prediction import LINK_WORDS
 from traincast.progress import tracked
 from traincast.traces.bus import bus_factor
 from traincast.uncertainty.interval import log_normal_interval
 from traincast.units import format_seconds
-from traincast.workloads.workload import Operation
 
 MAX_ROWS = 10_000
 
 # Standard deviations of the logarithm of a time from a data sheet alone, on the fast side and on the slow side: real
 # clusters fall short of their data sheets more often than they pass them. Set on benchmarks/collectives.py.
 DATA_SHEET_SPREADS = {
-    "nvlink": (0.06, 0.08),
-    "pcie pair": (0.1, 0.17),
-    "pcie": (0.3, 0.7),  # more devices share switches and sockets, which differ from server to server
-    "rdma": (0.13, 0.3),
-    "tcp": (0.25, 0.45),
+    **{link: (fast, FITTED[f"data-sheet/slow/{link}"]) for link, fast in under("data-sheet/fast").items()},
     "mpi": (0.4, 0.5),  # assumed; an MPI that sends straight from the device is far faster
 }
-LATENCY_SPREAD = 0.3  # likewise for the part of a time that is latency, on both sides
-SPREAD_PER_DOUBLING = 0.03  # on the slow side, for the fabric that each doubling of the nodes brings in
+LATENCY_SPREAD = FITTED["data-sheet/latency"]
+SPREAD_PER_DOUBLING = FITTED["data-sheet/doubling"]
 # NCCL's figures for NVLink and PCIe are at most this share of their signalling rates.
 _NODE_PAYLOAD_SHARE = 0.83
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from traincast.engine.breakdown import Breakdown, LinkUse, break_down, busiest_links
 from traincast.engine.simulate import simulate
-from traincast.predict.baseline import one_replica
+from traincast.predict.baseline import one_replica, per_gpu_rate
 from traincast.predict.traced_traffic import traffic_notes
-from traincast.strategies.build import build_program, strategy_name
+from traincast.strategies.build import build_program
 from traincast.strategies.job import Job
 from traincast.uncertainty.interval import Interval, interval_of
 from traincast.uncertainty.posterior import Uncertainty, prior
@@ -89,7 +89,9 @@ def predict(
     breakdown = break_down(result, scales)
     links = busiest_links(result, scales)
     used = {f"{one.operation} by {one.algorithm}": None for one in program.transfers() if one.phases}
-    efficiency = _per_gpu(job, result.step_s) / _per_gpu(baseline, simulate(build_program(baseline), scales).step_s)
+    efficiency = per_gpu_rate(job, result.step_s) / per_gpu_rate(
+        baseline, simulate(build_program(baseline), scales).step_s
+    )
     return Prediction(
         nodes=len(job.allocation.nodes),
         devices=job.ranks,
@@ -115,16 +117,12 @@ def predict(
 
 
 def _baseline_note(job: Job, baseline: Job, efficiency: float) -> list[str]:
-    if baseline.ranks == 1 and efficiency > 1 and strategy_name(job) == "fsdp":
-        return ["Under FSDP a device updates only its shard of the model, so efficiency can pass 100%."]
-    if baseline.ranks == 1:
-        return []
-    return [f"Efficiency is against the same layout on {baseline.ranks:,} GPUs, the fewest that it needs."]
-
-
-def _per_gpu(job: Job, step_s: float) -> float:
-    """Return a GPU's samples a second; or its passes, where the batch is not known."""
-    return (job.samples or job.passes_per_step) / (job.ranks * step_s)
+    notes = []
+    if baseline.ranks > 1:
+        notes.append(f"Efficiency is against the same layout on {baseline.ranks:,} GPUs.")
+    if efficiency > 1.005 and job.config.strategy == "fsdp":
+        notes.append("On more GPUs each updates a smaller shard of the model, so efficiency can pass 100%.")
+    return notes
 
 
 def bottleneck(parts: Breakdown, links: list[LinkUse], step_s: float) -> str:

@@ -10,11 +10,10 @@ from traincast.errors import InputError
 from traincast.predict.baseline import baseline_of
 from traincast.predict.case import Case
 from traincast.predict.cost import Pricing, cost_per_hour, purchase_cost
-from traincast.predict.measured import MeasuredCase
 from traincast.predict.prediction import Prediction, predict
+from traincast.strategies.buckets import item_bytes
 from traincast.strategies.build import build_program, memory_of, stage_memories
 from traincast.strategies.job import Job
-from traincast.strategies.settings import item_bytes
 from traincast.uncertainty.posterior import Posterior
 from traincast.uncertainty.verdict import Verdict, judge
 from traincast.units import counted
@@ -25,6 +24,12 @@ MAX_MISFITS, MAX_SURPRISES = 5, 3
 NOT_SHOWN = "not known: slower than expected"
 # A step that is recorded span by span is folded past these, and a pipeline is shortened past the last.
 MAX_UNFOLDED_PASSES, MAX_UNFOLDED_EXCHANGES, MAX_DRAWN_PASSES = 8, 400, 2048
+
+
+@dataclass(frozen=True)
+class MeasuredCase:
+    case: Case
+    samples_per_s: float
 
 
 @dataclass(frozen=True)
@@ -141,5 +146,5 @@ def predict_rows(requests: list[Request]) -> list[Row]:
             words = {"remedy": prediction.interval.remedy, "methods": list(prediction.methods)}
             rows.append(row | words | {"notes": list(prediction.notes)})
         except InputError as error:
-            rows.append({"nodes": request.case.size.nodes, "devices": request.case.devices, "error": str(error)})
+            rows.append({"nodes": request.case.settings.nodes, "devices": request.case.devices, "error": str(error)})
     return rows

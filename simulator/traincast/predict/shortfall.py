@@ -1,15 +1,12 @@
 """For a job that does not fit in memory: by how much, and which changes would make it fit."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import cast
 
 from traincast.errors import InputError
 from traincast.predict.case import Case
 from traincast.strategies.build import memory_of
 from traincast.strategies.job import Job
 from traincast.strategies.memory import usable_bytes
-from traincast.strategies.table import Settings
 from traincast.units import counted, format_bytes
 
 MAX_DOUBLINGS = 6
@@ -32,40 +29,37 @@ def shortfall(case: Case) -> str:
 
 def _changes(case: Case, job: Job) -> Iterator[list[tuple[str, Case]]]:
     """Yield, for each thing that can be changed, ever larger changes to it."""
-    size, settings = case.size, cast(Settings, job.settings)
+    settings = job.config
     factors = [2**power for power in range(1, MAX_DOUBLINGS + 1)]
 
-    def with_settings(**changes: object) -> Case:
-        return replace(case, settings=case.settings.model_copy(update=changes))
-
     batch = job.workload.batch or 1
-    yield [(f"batch {batch // by}", case.sized(batch=batch // by)) for by in factors if batch >= by]
+    yield [(f"batch {batch // by}", case.changed(batch=batch // by)) for by in factors if batch >= by]
     stages = [stage for stage in (1, 3) if settings.strategy != "fsdp" or stage > settings.zero_stage]
-    yield [(f"strategy fsdp and zero_stage {at}", with_settings(strategy="fsdp", zero_stage=at)) for at in stages]
+    yield [(f"strategy fsdp and zero_stage {at}", case.changed(strategy="fsdp", zero_stage=at)) for at in stages]
     if model := case.architecture:
-        yield [(f"recompute {kind}", case.sized(recompute=kind)) for kind in ("selective", "full")]
+        yield [(f"recompute {kind}", case.changed(recompute=kind)) for kind in ("selective", "full")]
         for key in ("tp", "ep") if model.experts else ("tp",):
-            ways = [getattr(size, key) * by for by in factors]
-            yield [(f"{key} {count}", case.sized(**{key: count})) for count in ways if count <= job.ranks]
-        yield [(f"pp {settings.pp * by}", with_settings(pp=settings.pp * by)) for by in factors]
+            ways = [getattr(settings, key) * by for by in factors]
+            yield [(f"{key} {count}", case.changed(**{key: count})) for count in ways if count <= job.ranks]
+        yield [(f"pp {settings.pp * by}", case.changed(pp=settings.pp * by)) for by in factors]
     if settings.strategy == "fsdp":
-        yield [(f"{size.nodes * by:,} nodes", case.sized(nodes=size.nodes * by)) for by in factors]
+        yield [(f"{settings.nodes * by:,} nodes", case.changed(nodes=settings.nodes * by)) for by in factors]
 
 
 def _all_at_once(case: Case, job: Job) -> list[tuple[str, Case]]:
     """Return the leanest form of the same layout, on ever more nodes."""
-    settings, changes = cast(Settings, job.settings), []
+    settings, changes = job.config, []
     if (job.workload.batch or 1) > 1:
-        case = case.sized(batch=1)
+        case = case.changed(batch=1)
         changes.append("batch 1")
-    if case.architecture and case.size.recompute != "full":
-        case = case.sized(recompute="full")
+    if case.architecture and case.settings.recompute != "full":
+        case = case.changed(recompute="full")
         changes.append("recompute full")
     if (settings.strategy, settings.zero_stage) != ("fsdp", 3):
-        case = replace(case, settings=case.settings.model_copy(update={"strategy": "fsdp", "zero_stage": 3}))
+        case = case.changed(strategy="fsdp", zero_stage=3)
         changes.append("strategy fsdp at zero_stage 3")
-    sizes = (case.size.nodes * 2**power for power in range(MAX_DOUBLINGS + 1))
-    return [(", ".join([*changes, counted(nodes, "node")]), case.sized(nodes=nodes)) for nodes in sizes]
+    sizes = (case.settings.nodes * 2**power for power in range(MAX_DOUBLINGS + 1))
+    return [(", ".join([*changes, counted(nodes, "node")]), case.changed(nodes=nodes)) for nodes in sizes]
 
 
 def _first_that_fits(trials: list[tuple[str, Case]]) -> str | None:

@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 from traincast.collectives.transfer import Transfer
+from traincast.config.settings import Settings
+from traincast.engine.program import Program
 from traincast.predict.given_network import job_with
 from traincast.strategies.build import build_program, strategy_of
 from traincast.strategies.job import Job
-from traincast.strategies.program import Program
-from traincast.strategies.table import Settings
 from traincast.units import format_bytes
 from traincast.workloads.workload import Workload
 

@@ -11,7 +11,7 @@ from traincast.errors import InputError
 from traincast.files.schema import AsText, PlainNumber
 from traincast.predict.goodput import GoodputSettings, Reliability, goodputs_at_ends, reliability_of
 from traincast.predict.request import Request, Row
-from traincast.uncertainty.interval import DEVIATIONS
+from traincast.uncertainty.priors import DEVIATIONS
 from traincast.units import counted, format_bytes, format_seconds
 
 MIN_GOODPUT = 1e-3  # below it, a job fails before it can save its work

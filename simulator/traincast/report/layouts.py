@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import Literal, cast
+from typing import Literal
 
 import pandas as pd
 
@@ -11,32 +11,31 @@ from traincast.predict.cost import format_money
 from traincast.predict.request import Row
 from traincast.report import prediction_text
 from traincast.report.assumptions import BASES, describe, record_of
+from traincast.report.narrator import Narrator
 from traincast.report.outputs import Report
 from traincast.report.page import Block, Bullets, Heading, TableBlock, Text
 from traincast.report.sweeps.model_charts import step_blocks
 from traincast.report.sweeps.step_charts import breakdown_chart
-from traincast.report.wording import chance_words, times_as_fast
+from traincast.report.wording import chance_words
 from traincast.strategies.job import Job
 from traincast.strategies.memory import usable_bytes
-from traincast.strategies.table import Settings
 from traincast.studies.decision.rule import TIE
 from traincast.studies.plan.launchers import Launch, megatron_flags, torchtitan_settings
 from traincast.studies.plan.layouts import Finalist, LayoutPlan
 from traincast.studies.sweeps.step_detail import StepDetail
 from traincast.units import counted, format_amount, format_bytes, format_seconds
 
-NOTABLY_SAFER = 0.15  # a runner-up is named if its chance of being the fastest is this much higher
 TIGHT_MEMORY = 0.95  # above this share, the memory model's own error can decide whether a layout fits
 
 Line = tuple[str, Literal["text", "note", "code"]]
 
 
-def layout_name(job: Job, recompute: str) -> str:
+def layout_name(job: Job) -> str:
     """Return `tp 4, pp 4 (interleaved x5), dp 64 (ZeRO-1), micro-batch 1`."""
-    mesh, settings, virtual = job.mesh, cast(Settings, job.settings), job.pipeline.virtual_stages
+    mesh, settings, virtual = job.mesh, job.config, job.pipeline.virtual_stages
     parts = [f"{axis} {size}" for axis in ("tp", "cp", "ep") if (size := getattr(mesh, axis)) > 1]
     if job.pipeline.stages > 1:
-        schedule = settings.schedule or ("interleaved" if virtual > 1 else "1f1b")
+        schedule = settings.schedule
         parts.append(f"pp {mesh.pp} ({schedule}{f' x{virtual}' if virtual > 1 and schedule != 'zb-v' else ''})")
     sharding = str(settings.strategy)
     if settings.strategy == "fsdp":
@@ -48,11 +47,11 @@ def layout_name(job: Job, recompute: str) -> str:
     if mesh.stride("dp").size > 1:
         parts.append(f"dp {mesh.dp:,} ({sharding})")
     parts.append(f"micro-batch {job.workload.batch}")
-    return ", ".join(parts + ([f"{recompute} recomputation"] if recompute != "none" else []))
+    return ", ".join(parts + ([f"{settings.recompute} recomputation"] if settings.recompute != "none" else []))
 
 
 def _name(one: Finalist) -> str:
-    return layout_name(one.request.case.job(), one.request.case.size.recompute)
+    return layout_name(one.request.case.job())
 
 
 def _rate(row: Row) -> tuple[float, str]:
@@ -65,7 +64,7 @@ def opening_lines(plan: LayoutPlan) -> list[str]:
     row, case, (rate, unit) = best.row, best.request.case, _rate(best.row)
     low, high = (format_amount(rate * row["step_s"] / row[f"{end}_step_s"]) for end in ("high", "low"))
     mfu = f", {row['mfu']:.0%} MFU" if row["mfu"] else ""
-    words = f"Run {case.workload().name} on {case.size.nodes:,} x {case.topology.name} with {_name(best)}: "
+    words = f"Run {case.workload().name} on {case.settings.nodes:,} x {case.topology.name} with {_name(best)}: "
     words += f"{format_amount(rate)} {unit} ({low} to {high}){mfu}."
     if row.get("train_s"):
         days = [format_seconds(row[f"{end}train_s"]) for end in ("", "low_", "high_")]
@@ -74,29 +73,24 @@ def opening_lines(plan: LayoutPlan) -> list[str]:
             costs = [format_money(row[f"{end}train_cost"], experiment.currency) for end in ("", "low_", "high_")]
             words += f" and costs {costs[0]} ({costs[1]} to {costs[2]})"
         words += "."
-    if len(plan.finalists) == 1:
+    if not plan.decision:
         return [words]
-    sure = f"Its chance of being the fastest of these, or within {TIE:.0%} of it, is {chance_words(best.chance)}."
-    if (safest := max(plan.finalists, key=lambda one: one.chance)).chance > best.chance + NOTABLY_SAFER:
-        slower = times_as_fast(row["step_s"] / safest.row["step_s"])
-        sure += f" The safer choice ({chance_words(safest.chance)}) is {_name(safest)}, which is predicted {slower}."
-    elif tied := sum(one.row["step_s"] < (1 + TIE) * row["step_s"] for one in plan.finalists[1:]):
-        sure += f" It ties with the next {counted(tied, 'layout').removeprefix('1 ')}, so time a few steps of each."
-    return [words, sure]
+    narrator = Narrator(plan.decision, ["it", *(f"layout {at}" for at in range(2, len(plan.finalists) + 1))], [])
+    return [words, f"{narrator.chance()} {narrator.ties()}".strip()]
 
 
 def layout_table(plan: LayoutPlan) -> tuple[list[str], list[list[str]]]:
     """Return the header and the cells. The first two columns are words."""
     best, lines = plan.finalists[0], []
-    for one in plan.finalists:
+    for at, one in enumerate(plan.finalists):
         row, (rate, unit) = one.row, _rate(one.row)
         cells = {"layout": _name(one), "held back by": _held_back(one, best), "step": format_seconds(row["step_s"])}
         cells[unit] = format_amount(rate)
         if row["mfu"]:
             cells["MFU"] = f"{row['mfu']:.1%}"
         cells["memory"] = format_bytes(row["memory_bytes"])
-        if len(plan.finalists) > 1:
-            cells["chance"] = chance_words(one.chance)
+        if plan.decision:
+            cells["chance"] = chance_words(plan.decision.chances[at])
         if row.get("train_s"):
             cells["time"] = format_seconds(row["train_s"])
         if row.get("train_cost"):
@@ -115,7 +109,7 @@ def _held_back(one: Finalist, best: Finalist) -> str:
         )
     name = max(own, key=lambda part: own[part] - winner.get(part, 0.0))
     longer = (own[name] - winner.get(name, 0.0)) / best.row["step_s"]
-    if name == "compute" and one.request.case.size.recompute not in ("none", best.request.case.size.recompute):
+    if name == "compute" and one.request.case.settings.recompute not in ("none", best.request.case.settings.recompute):
         name = "recomputation"
     return f"{name}, adding {longer:.1%}"
 
@@ -128,7 +122,7 @@ def _parts(row: Row) -> dict[str, float]:
 
 def launches(best: Finalist) -> dict[str, Launch]:
     case = best.request.case
-    if not (model := case.architecture) or case.size.lora_rank:
+    if not (model := case.architecture) or case.settings.lora_rank:
         return {}
     found = {"Megatron-LM flags": megatron_flags(case)}
     return found | ({"torchtitan settings": torchtitan_settings(case)} if model.family == "decoder" else {})
@@ -165,8 +159,8 @@ def _warnings(plan: LayoutPlan) -> Iterator[str]:
 def _notes(plan: LayoutPlan) -> list[str]:
     best, found = plan.finalists[0], plan.search
     searched = f"The search simulated {counted(found.simulated, 'layout')}; the others do not fit, or cannot be faster."
-    if framework := found.best[0].get("framework"):
-        searched += f" All are timed as {framework} runs them; set framework for another, such as torchtitan."
+    if best.request.case.architecture and best.request.case.config.origins["framework"] != "given":
+        searched += f" All are timed as {best.request.case.config.framework} runs them; set framework for another."
     return [searched, *prediction_text.notes(best.request.case.job(), [best.prediction])]
 
 

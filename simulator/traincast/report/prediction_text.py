@@ -2,22 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import cast
 
 from traincast.predict.case import Case
 from traincast.predict.prediction import Prediction
 from traincast.predict.request import Row
 from traincast.strategies.build import memory_of
 from traincast.strategies.job import Job
-from traincast.strategies.table import Settings
 from traincast.units import counted, format_amount, format_bytes, format_seconds
 
 LEAST_LISTED = 0.005  # of a step, or of a GPU's memory
 
 
 def heading(case: Case, job: Job) -> list[str]:
-    workload, topology, settings = job.workload, job.allocation.cluster.topology, cast(Settings, job.settings)
-    whole = case.size.global_batch
+    workload, topology, settings = job.workload, job.allocation.cluster.topology, job.config
+    whole = case.settings.global_batch
     batch = f"global batch {whole:,}" if whole else workload.batch and f"batch {workload.batch}"
     tokens = workload.model and f"{workload.model.sequence:,} tokens a sample"
     step = ", ".join(part for part in (workload.device, batch, tokens, workload.precision) if part)
@@ -25,7 +23,8 @@ def heading(case: Case, job: Job) -> list[str]:
         f"ZeRO-{settings.zero_stage}" if settings.strategy == "fsdp" and settings.zero_stage < 3 else settings.strategy
     )
     network = f"{topology.node.nics} x {job.allocation.cluster.nic_link.label}"
-    lines = [f"{workload.name} ({step}), {strategy} on {topology.name} ({network})"]
+    software = f"{settings.framework} with {strategy}" if case.architecture else strategy
+    lines = [f"{workload.name} ({step}), {software} on {topology.name} ({network})"]
     if split := [f"{axis} {size}" for axis in ("tp", "cp", "pp", "ep") if (size := getattr(job.mesh, axis)) > 1]:
         lines.append(f"Split by {', '.join(split)}; data parallelism takes the remaining GPUs.")
     return lines
@@ -85,7 +84,7 @@ def _step_line(job: Job, last: Prediction) -> str:
     spent = [
         f"{name} {time_s / last.step_s:.0%}" for name, time_s in times.items() if time_s >= LEAST_LISTED * last.step_s
     ]
-    passes = f"{counted(job.settings.accumulation, 'micro-batch')} for each of {counted(job.mesh.dp, 'replica')}"
+    passes = f"{counted(job.config.accumulation, 'micro-batch')} for each of {counted(job.mesh.dp, 'replica')}"
     return f"On {counted(last.devices, 'GPU')}, a step is {passes}: {', '.join(spent)}."
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import pandas as pd
 
-from traincast.predict.rows.cells import Cells
-from traincast.predict.rows.hardware import shape_of
 from traincast.report.outputs import Report
 from traincast.report.page import Block, Bullets, Chart, Dropdown, Folded, Heading, TableBlock, Text
 from traincast.report.theme import MUTED, SYMBOLS, figure, plain, series_colour
-from traincast.studies.extrapolation.validation import PROTOCOLS, Score, Trial, score, scores_by, source_of
+from traincast.runs.cells import Cells
+from traincast.runs.hardware import shape_of
+from traincast.runs.validation import PROTOCOLS, Score, Trial, score, scores_by, source_of
 
 SCORE_HEADER = ("points", "median error", "within 10%", "inside the 80% interval", "median width", "linear scaling")
 WORST_SHOWN = 10

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from traincast.config.resolve import JobConfig
+from traincast.devices.op import Axis
 from traincast.errors import InputError
 from traincast.units import MIB
-from traincast.workloads.workload import Axis, Gradient, Workload
+from traincast.workloads.workload import Gradient, Workload
 
 FIRST_BUCKET_BYTES = 1 * MIB
 BUCKET_BYTES = 25 * MIB
@@ -70,3 +72,14 @@ def single_gradients(workload: Workload, piece_bytes: int) -> tuple[list[Gradien
         'record with "traincast trace", or with record_shapes=True, for the real ones.'
     )
     return pieces, (note,)
+
+
+def item_bytes(dtype: str) -> int:
+    return 2 if "16" in dtype or dtype == "half" else 8 if "64" in dtype or dtype == "double" else 4
+
+
+def sent_bytes(config: JobConfig, size: float, dtype: str) -> float:
+    """Return the size on the wire of `size` bytes of gradients."""
+    if isinstance(config.compression, str):
+        return size if config.compression == "none" else size * 2 / item_bytes(dtype)
+    return size / config.compression

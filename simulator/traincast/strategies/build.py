@@ -2,47 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from math import prod
 
+from traincast.config.resolve import JobConfig, resolve
+from traincast.config.settings import Settings
+from traincast.engine.program import Program, RankClass
 from traincast.errors import InputError
-from traincast.files.document import Document
-from traincast.files.schema import validate
 from traincast.network.topology import Topology
 from traincast.strategies.handovers import handovers_of
 from traincast.strategies.jitter import jitter_of
-from traincast.strategies.job import Allocation, Job, allocate, library_of
+from traincast.strategies.job import Allocation, Job, allocate
 from traincast.strategies.long_pipelines import SIMULATED_ROUNDS
 from traincast.strategies.memory import Memory, unsharded_memory
-from traincast.strategies.program import Program, RankClass
 from traincast.strategies.schedules.schedule import Pipeline
 from traincast.strategies.stage import StageBuilder, stage_name
 from traincast.strategies.step import Segments
 from traincast.strategies.strategy import Strategy
-from traincast.strategies.table import STRATEGIES, Settings, StrategyName
+from traincast.strategies.table import STRATEGIES
 from traincast.strategies.timeline import timeline_of
 from traincast.units import counted
+from traincast.workloads.load import facts_of
 from traincast.workloads.workload import Workload
 
 MAX_PIECES = 300_000
 
 
-def settled(workload: Workload, settings: Settings) -> Settings:
-    """Return the settings, with the workload's own defaults for those that were not given."""
-    defaults = (("strategy", "fsdp" if workload.traced.strategy == "fsdp" else "ddp"), *workload.defaults)
-    return _with_defaults(settings, frozenset(settings.model_fields_set), defaults)
-
-
-@lru_cache(maxsize=1024)
-def _with_defaults(settings: Settings, given: frozenset[str], defaults: tuple[tuple[str, object], ...]) -> Settings:
-    usual = validate(Settings, Document(dict(defaults), "the workload's defaults"))
-    open_keys = (key for key, _ in defaults if key not in given or getattr(settings, key) is None)
-    return settings.model_copy(update={key: getattr(usual, key) for key in open_keys})
+def configured(workload: Workload, settings: Settings, ranks: int) -> JobConfig:
+    """Return the configuration for a workload that is already built, resolving settings that are still open."""
+    return settings if isinstance(settings, JobConfig) else resolve(settings, facts_of(workload), ranks)
 
 
 def job_on(workload: Workload, settings: Settings, allocation: Allocation) -> Job:
     """Raises InputError for a layout that cannot run."""
-    job = Job(workload, settled(workload, settings), allocation)
+    job = Job(workload, configured(workload, settings, allocation.ranks), allocation)
     if job.mesh.pp > 1 and job.chunks:
         stages, virtual, microbatches = job.pipeline
         # Listing the passes of an overlong pipeline would itself take minutes, so they are counted first.
@@ -54,23 +46,18 @@ def job_on(workload: Workload, settings: Settings, allocation: Allocation) -> Jo
 
 def place(workload: Workload, settings: Settings, topology: Topology, nodes: int, per_node: int | None = None) -> Job:
     """Return the job alone on a cluster. Raises InputError if the cluster is too small."""
-    settings = settled(workload, settings)
-    sockets_only = library_of(workload, settings) == "gloo"
-    return job_on(workload, settings, allocate(topology, nodes, per_node, extra_nodes(settings, nodes), sockets_only))
+    config = configured(workload, settings, nodes * (per_node or topology.node.devices))
+    allocation = allocate(topology, nodes, per_node, extra_nodes(config, nodes), config.library == "gloo")
+    return job_on(workload, config, allocation)
 
 
 def extra_nodes(settings: Settings, nodes: int) -> int:
     """Return how many nodes a job takes besides those of its workers."""
-    return STRATEGIES[settings.strategy or "ddp"].extra_nodes(settings, nodes)
-
-
-def strategy_name(job: Job) -> StrategyName:
-    assert isinstance(job.settings, Settings)
-    return job.settings.strategy or "ddp"
+    return STRATEGIES[settings.strategy].extra_nodes(settings, nodes)
 
 
 def strategy_of(job: Job) -> Strategy:
-    kind = STRATEGIES[strategy_name(job)]
+    kind = STRATEGIES[job.config.strategy]
     return kind(job) if kind.applies(job) else Strategy(job)
 
 
@@ -93,7 +80,7 @@ def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Progr
     Without `fold`, every repeat is spelt out, as it must be where other jobs share the links. Without `shorten`, a
     long pipeline keeps all its micro-batches.
     """
-    workload, settings, strategy = job.workload, job.settings, strategy_of(job)
+    workload, settings, strategy = job.workload, job.config, strategy_of(job)
     drifting = strategy.drifting_groups()
     segments: Segments | None = {} if fold and not drifting else None
 
@@ -180,7 +167,7 @@ def _slowest(job: Job, stage: int) -> float:
 
 
 def _notes(job: Job, program: Program) -> Iterator[str]:
-    workload, algorithm, strategy = job.workload, job.settings.algorithm, strategy_name(job)
+    workload, algorithm, strategy = job.workload, job.config.algorithm, job.config.strategy
     forced = algorithm != "auto" and job.ranks > 1
     if forced and not any(transfer.algorithm.startswith(algorithm) for transfer in program.transfers()):
         yield f"The algorithm {algorithm} applies to none of {strategy}'s transfers here."
@@ -194,22 +181,22 @@ def _notes(job: Job, program: Program) -> Iterator[str]:
 
 
 def bookkeeping_of(job: Job, strategy: Strategy) -> float:
-    """A trace of several ranks already holds it, and the strategies' figures are those of jobs on GPUs under NCCL."""
+    """Return the framework's overhead as a share of the step; zero if the trace includes it, or on gloo."""
     if job.ranks == 1:
         return 0.0
-    if job.settings.bookkeeping is not None:
-        return job.settings.bookkeeping
-    return strategy.bookkeeping if job.workload.traced.ranks == 1 and job.library in ("nccl", "mpi") else 0.0
+    if job.config.bookkeeping is not None:
+        return job.config.bookkeeping
+    return strategy.bookkeeping if job.workload.traced.ranks == 1 and job.config.library in ("nccl", "mpi") else 0.0
 
 
 def _overlap_slowdown(job: Job, strategy: Strategy) -> float | None:
     """Return the extra time of compute beside any transfer: as set, or as traced. None leaves it to the library."""
     workload, traced = job.workload, job.workload.traced
-    if job.settings.overlap_slowdown:
-        return job.settings.overlap_slowdown - 1
+    if job.config.overlap_slowdown:
+        return job.config.overlap_slowdown - 1
     if workload.on_cpu:  # gloo's share of the cores follows the rate of the links, which a traced factor does not
         return None
-    if job.library == "gloo":  # it takes CPU time, which a GPU does not miss
+    if job.config.library == "gloo":  # it takes CPU time, which a GPU does not miss
         return 0.0
-    as_traced = job.library == traced.library and strategy.uses_collectives
+    as_traced = job.config.library == traced.library and strategy.uses_collectives
     return max(0.0, traced.overlap_slowdown - 1) if as_traced and traced.overlap_slowdown else None

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from traincast.config.resolve import JobConfig
 from traincast.errors import InputError
-from traincast.strategies.layout import Layout
 from traincast.strategies.timeline import timeline_of
 from traincast.workloads.workload import Block, Gradient, Workload
 
@@ -27,7 +27,7 @@ class Chunk:
         return [gradient for gradient in gradients if start <= gradient.ready_after < end]
 
 
-def chunks_of(workload: Workload, stages: Sequence[int], layout: Layout) -> list[Chunk]:
+def chunks_of(workload: Workload, stages: Sequence[int], layout: JobConfig) -> list[Chunk]:
     """Return a chunk for each of `stages`. Raises InputError if the model cannot be cut so often."""
     if len(stages) == 1:
         start, end = timeline_of(workload).backward_start, timeline_of(workload).backward_end

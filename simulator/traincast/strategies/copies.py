@@ -3,13 +3,12 @@
 from traincast.collectives.library import CPU_BANDWIDTH
 from traincast.devices.catalogue import match_device
 from traincast.devices.roofline import SMALL_LAUNCH_S
+from traincast.fitted import FITTED
 from traincast.workloads.workload import Workload
 
 COPY_EFFICIENCY = 0.75  # share of a GPU's memory bandwidth that a copy kernel reaches
 UNKNOWN_GPU_BANDWIDTH = 900e9  # bytes/s; a V100's
-# Device seconds for each tensor. In a ResNet50 trace on a V100, 161 gradients of 102 MB take about this much more than
-# their bytes explain.
-KERNEL_S = 2.5e-6
+KERNEL_S = FITTED["copy/kernel"]
 
 
 def copy_s(workload: Workload, size: float, tensors: int = 1) -> float:

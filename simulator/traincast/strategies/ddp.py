@@ -6,37 +6,31 @@ definition order, is not modelled.
 """
 
 from dataclasses import replace
-from typing import cast
 
-from traincast.files.schema import Size
+from traincast.engine.program import COMMUNICATION, After
 from traincast.network.traffic import Ints
 from traincast.strategies import copies
-from traincast.strategies.buckets import BUCKET_BYTES, Bucket, bucket_of, ddp_buckets, piece_bytes_of, single_gradients
+from traincast.strategies.buckets import (
+    BUCKET_BYTES,
+    Bucket,
+    bucket_of,
+    ddp_buckets,
+    piece_bytes_of,
+    sent_bytes,
+    single_gradients,
+)
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.job import Job
 from traincast.strategies.memory import Memory
-from traincast.strategies.program import COMMUNICATION, After
-from traincast.strategies.settings import CommonSettings
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
 from traincast.workloads.workload import Workload
 
 
-class DdpOptions(CommonSettings):
-    bucket_size: Size | None = None
-    """DDP's bucket_cap_mb. By default as traced, or PyTorch's 1 MiB and then 25 MiB."""
-    broadcast_buffers: bool = True
-    gradient_as_bucket_view: bool = False
-    accumulate_in_buckets: bool = False
-    """Backward writes gradients straight into the buckets, as Megatron's does, so nothing is copied."""
-
-
 class Ddp(Strategy):
-    options = DdpOptions
-
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.settings = cast(DdpOptions, job.settings)
+        self.settings = job.config
 
     @classmethod
     def applies(cls, job: Job) -> bool:
@@ -65,7 +59,7 @@ class Ddp(Strategy):
             # Each bucket takes the stream that has had the fewest bytes, which is the first to come free.
             stream, size = (
                 min(self._queued, key=self._queued.__getitem__),
-                settings.sent_bytes(bucket.bytes, bucket.dtype),
+                sent_bytes(settings, bucket.bytes, bucket.dtype),
             )
             self._queued[stream] += size
             done = step.collective(f"all-reduce bucket {number}", bucket.axis, "all-reduce", size, stream=stream)

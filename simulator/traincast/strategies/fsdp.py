@@ -8,60 +8,26 @@ replicas. Under 16-bit precision, parameters travel in 16 bits, and by default g
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Literal, cast
 
-from pydantic import Field
-
-from traincast.collectives.mesh import Stride
-from traincast.errors import InputError
-from traincast.files.schema import AnyCase, Count, Index
+from traincast.devices.op import Axis
+from traincast.engine.program import After
 from traincast.network.traffic import Ints
+from traincast.strategies.buckets import sent_bytes
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.copies import copy_s, launch_s
 from traincast.strategies.fsdp_units import Unit, units_of
 from traincast.strategies.job import Job
 from traincast.strategies.memory import Memory
-from traincast.strategies.program import After
-from traincast.strategies.settings import CommonSettings
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
-from traincast.workloads.workload import Axis
-
-
-class FsdpOptions(CommonSettings):
-    zero_stage: Annotated[Count, Field(le=3)] = 3
-    """FSDP shards the optimiser's state (1), also gradients (2), also parameters (3)."""
-    shard_nodes: Count | None = None
-    """Hybrid sharding: shard over this many nodes, and replicate beyond."""
-    shard_gpus: Count | None = None
-    """The same, as the number of GPUs that share one copy of the state."""
-    prefetch: Annotated[Index, Field(le=64)] = 1
-    """Units that FSDP gathers ahead of the one it computes."""
-    reduce_precision: Annotated[Literal["compute", "stored"], AnyCase] = "compute"
-    """Gradients travel in the precision of the computation, or in that of the stored gradients (usually fp32)."""
-    reduce_each_pass: bool | None = None
-    """Reduce-scatter after every micro-batch, not only the last. By default stages 2 and 3 do, with no pipeline."""
-    gather_in_forward: bool | None = None
-    """Gather updated parameters in the next forward pass, not after the update. By default stages 2 and 3 do."""
-    gather_each_pass: bool = False
-    """Under stage 2, gather for every micro-batch's forward pass, as FSDP does when it is told not to reshard."""
-    flat_buffers: bool = False
-    """Parameters and gradients live in the communication buffers, as Megatron's do, so nothing is copied."""
 
 
 class Fsdp(Strategy):
-    options = FsdpOptions
-
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        settings = self.settings = cast(FsdpOptions, job.settings)
-        later_stage = settings.zero_stage > 1
+        settings = self.settings = job.config
         # In a pipeline a stage keeps its gathered parameters and whole gradients through the step, as in torchtitan.
         self._stage = min(settings.zero_stage, 2) if settings.pp > 1 else settings.zero_stage
-        self._reduces_each_pass = (
-            (later_stage and settings.pp == 1) if settings.reduce_each_pass is None else settings.reduce_each_pass
-        )
-        self._gathers_in_forward = later_stage if settings.gather_in_forward is None else settings.gather_in_forward
         # FSDP overlaps by giving blocking collectives streams of their own, and a CPU has no streams.
         self._overlaps = settings.overlap and not job.workload.on_cpu
 
@@ -69,38 +35,16 @@ class Fsdp(Strategy):
     def _units(self) -> dict[Chunk, list[Unit]]:
         return {chunk: units_of(self.job.workload, chunk) for chunk in self.job.chunks}
 
-    @cached_property
-    def _groups(self) -> dict[Axis, tuple[Stride, Stride]]:
-        """For dense and for expert weights: the ranks that share one copy, and those that hold the same shard."""
-        settings, mesh, dense = self.settings, self.job.mesh, self.job.mesh.stride("dp")
-        if settings.shard_nodes and settings.shard_gpus not in (
-            None,
-            dict(self.job.workload.defaults).get("shard_gpus"),
-        ):
-            raise InputError("shard_gpus: give this or shard_nodes, not both")
-        shards = settings.shard_gpus or dense.size
-        if settings.shard_nodes:
-            shards = max(1, settings.shard_nodes * self.job.allocation.per_node // mesh.tp)
-        if dense.size % (shards := min(shards, dense.size)):
-            nodes = len(self.job.allocation.nodes)
-            raise InputError(
-                f"shard_nodes: {nodes} nodes cannot be divided into groups of {settings.shard_nodes}"
-                if settings.shard_nodes
-                else f"shard_gpus: {dense.size} data-parallel GPUs cannot be divided into groups of {shards}"
-            )
-        experts = mesh.stride("expert_dp")
-        return {"dp": dense.split(shards), "expert_dp": experts.split(max(1, experts.size * shards // dense.size))}
-
     def begin(self, step: StepBuilder, nodes: Ints) -> None:
         """Flat buffers have room for all parameters, so all their gathers are queued at once."""
         self._reducing: list[After] = []
         self._queued: dict[Chunk, list[list[After]]] = {}
-        if self.settings.flat_buffers and self._gathers_in_forward and self._overlaps and self._stage < 3:
+        if self.settings.flat_buffers and self.settings.gather_in_forward and self._overlaps and self._stage < 3:
             own = (chunk for chunk in self.job.chunks if chunk.stage == step.stage)
             self._queued = {chunk: [self._gather(step, unit) for unit in self._units[chunk][::-1]] for chunk in own}
 
     def forward(self, step: StepBuilder, chunk: Chunk, first: bool) -> None:
-        if self._stage == 3 or (self._gathers_in_forward and (first or self.settings.gather_each_pass)):
+        if self._stage == 3 or (self.settings.gather_in_forward and (first or self.settings.gather_each_pass)):
             units = self._units[chunk][::-1]
             gathers = self._queued.pop(chunk, [])
             for at, unit in enumerate(units):
@@ -108,7 +52,7 @@ class Fsdp(Strategy):
                 self._use(step, units, gathers, at)
 
     def backward(self, step: StepBuilder, chunk: Chunk, last: bool) -> None:
-        units, reduces = self._units[chunk], last or self._reduces_each_pass
+        units, reduces = self._units[chunk], last or self.settings.reduce_each_pass
         if not reduces and self._stage < 3:
             return
         gathers: list[list[After]] = []
@@ -132,7 +76,7 @@ class Fsdp(Strategy):
         step.wait(*self._reducing)
         chunks = [chunk for chunk in self.job.chunks if chunk.stage == step.stage]
         step.run(optimizer_share=share * self._shard_share(chunks))
-        if self._stage < 3 and not self._gathers_in_forward:
+        if self._stage < 3 and not self.settings.gather_in_forward:
             step.wait(*[done for chunk in chunks for unit in self._units[chunk] for done in self._gather(step, unit)])
 
     def _gather(self, step: StepBuilder, unit: Unit, share: float = 1.0) -> list[After]:
@@ -140,7 +84,7 @@ class Fsdp(Strategy):
         frozen = 0.0 if self.settings.zero_stage == 1 else unit.frozen_bytes
         sizes: dict[Axis, float] = {**unit.weights, "dp": unit.weights.get("dp", 0.0) + frozen}
         return [
-            step.collective(unit.gathered_by, self._groups[axis][0], unit.gathered_by, size * share)
+            step.collective(unit.gathered_by, self.job.shard_groups[axis][0], unit.gathered_by, size * share)
             for axis, size in sizes.items()
             if size * share
         ]
@@ -161,7 +105,7 @@ class Fsdp(Strategy):
         self._copy(step, "pack gradients", sum(sizes.values()))
         reduced = []
         for axis, size in sizes.items():
-            (shards, replicas), sent = self._groups[axis], self.settings.sent_bytes(size, dtype)
+            (shards, replicas), sent = self.job.shard_groups[axis], sent_bytes(self.settings, size, dtype)
             done = step.collective(unit.reduced_by, shards, unit.reduced_by, sent)
             if replicas.size > 1:
                 done = step.collective(
@@ -178,8 +122,8 @@ class Fsdp(Strategy):
         """Return the share of these chunks' trainable state that one rank keeps."""
         parts = [part for chunk in chunks for unit in self._units[chunk] for part in unit.weights.items()]
         total = sum(size for _, size in parts)
-        kept = sum(size / self._groups[axis][0].size for axis, size in parts)
-        return kept / total if total else 1 / self._groups["dp"][0].size
+        kept = sum(size / self.job.shard_groups[axis][0].size for axis, size in parts)
+        return kept / total if total else 1 / self.job.shard_groups["dp"][0].size
 
     def memory(self, whole: Memory, chunks: list[Chunk]) -> Memory:
         settings, share = self.settings, self._shard_share(chunks)
@@ -192,5 +136,5 @@ class Fsdp(Strategy):
         # The unit at work is held twice: flat and unpacked, then weights and gradients, then gradients and their packed
         # copy. Beside it are the packed gradients of the unit before, and the flat buffer of the next.
         staging = sum(units[:3])
-        gradients = whole.gradients * (share if self._reduces_each_pass else 1.0)
+        gradients = whole.gradients * (share if self.settings.reduce_each_pass else 1.0)
         return replace(whole, parameters=whole.parameters * share, gradients=gradients, buffers=sum(gathered) + staging)

@@ -8,11 +8,11 @@ from itertools import groupby
 
 import numpy as np
 
-from traincast.strategies.buckets import BUCKET_BYTES, Bucket, bucket_of, ddp_buckets
+from traincast.devices.op import Axis, Operation
+from traincast.strategies.buckets import BUCKET_BYTES, Bucket, bucket_of, ddp_buckets, item_bytes
 from traincast.strategies.chunks import Chunk
-from traincast.strategies.settings import item_bytes
 from traincast.strategies.timeline import timeline_of
-from traincast.workloads.workload import Axis, Gradient, Operation, ShardUnit, Workload
+from traincast.workloads.workload import Gradient, ShardUnit, Workload
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")  # `encoder.layers.3` of `encoder.layers.3.mlp.weight`
 

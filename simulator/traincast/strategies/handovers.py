@@ -30,7 +30,7 @@ def handovers_of(job: Job) -> dict[tuple[int, int], Handover]:
                 size = chunks[at].blocks[-1].output_bytes
                 pair = job.between_stages(source, target)
                 transfer, efficiency = pair.collective("send-receive", size), pair.library.swap_efficiency
-                swap = transfer.at_efficiency(efficiency) if efficiency < 1 and not job.settings.pp_overlap else None
+                swap = transfer.at_efficiency(efficiency) if efficiency < 1 and not job.config.pp_overlap else None
                 busy = transfer.link_seconds()
                 shared_s = max((seconds for kind, seconds in busy.items() if kind in job.model_links), default=0.0)
                 is_short = not swap and max(busy.values(), default=0.0) <= SHORT_SEND * forward_s

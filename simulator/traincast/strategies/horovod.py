@@ -7,40 +7,28 @@ communication stream. Buffers are not broadcast.
 import math
 from dataclasses import replace
 from itertools import groupby
-from typing import cast
 
 import numpy as np
 
 from traincast.collectives.transfer import Phase
+from traincast.engine.program import After
 from traincast.errors import InputError
-from traincast.files.schema import SecondsOrZero, SizeOrZero
 from traincast.network.traffic import Ints
-from traincast.strategies.buckets import Bucket, bucket_of, piece_bytes_of, single_gradients
+from traincast.strategies.buckets import Bucket, bucket_of, piece_bytes_of, sent_bytes, single_gradients
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.copies import copy_s
 from traincast.strategies.job import Job
 from traincast.strategies.memory import Memory
-from traincast.strategies.program import After
-from traincast.strategies.settings import CommonSettings
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
 from traincast.strategies.timeline import Timeline
-from traincast.units import MIB
 from traincast.workloads.workload import Gradient
 
 
-class HorovodOptions(CommonSettings):
-    fusion_threshold: SizeOrZero = 128 * MIB
-    """Horovod: 0 sends each gradient alone."""
-    cycle_time: SecondsOrZero = 1e-3
-
-
 class Horovod(Strategy):
-    options = HorovodOptions
-
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.settings = cast(HorovodOptions, job.settings)
+        self.settings = job.config
         if job.mesh.ep > 1:
             raise InputError("strategy: horovod is simulated without expert parallelism; use ddp or fsdp")
 
@@ -57,7 +45,9 @@ class Horovod(Strategy):
         agreement_s = 2 * math.log2(len(allocation.nodes)) * allocation.cluster.nic_link.latency_s
         for number, bucket in enumerate(fused(chunk.own(gradients), step.timeline, cycle_s, settings.fusion_threshold)):
             step.run(bucket.ready_at if settings.overlap else None)
-            transfer = step.communicator("dp").collective("all-reduce", settings.sent_bytes(bucket.bytes, bucket.dtype))
+            transfer = step.communicator("dp").collective(
+                "all-reduce", sent_bytes(settings, bucket.bytes, bucket.dtype)
+            )
             if bucket.tensors > 1 or settings.compression != "none":
                 fusion = Phase(0.0, (), fixed_s=2 * copy_s(workload, bucket.bytes))
                 transfer = replace(transfer, phases=(fusion, *transfer.phases))

@@ -2,15 +2,13 @@
 
 import math
 
-from traincast.strategies.fitted import FITTED
+from traincast.fitted import FITTED
 from traincast.strategies.job import Job
 from traincast.strategies.timeline import timeline_of
 
 REFERENCE_STEP_S = 0.25  # the fitted shares are those of a step this long
 SHORTEST_STEP_S = 0.01
-# The ranks of a node share its host, and so most of their delays: they count as only this power of their number.
-# Chosen on the published runs of `validate`, which lose more with each doubling of the nodes than within one.
-NODE_INDEPENDENCE = 0.4
+NODE_INDEPENDENCE = FITTED["node-independence"]
 
 
 def pass_s(job: Job) -> float:
@@ -23,7 +21,7 @@ def alone_s(job: Job) -> float:
     """Return about how long a stage's step takes with free transfers: all its micro-batches, and one update."""
     timeline = timeline_of(job.workload)
     repeated_s = float(max(timeline.device_s[timeline.backward_end], timeline.host_s[timeline.backward_end]))
-    return (pass_s(job) + repeated_s * (job.settings.accumulation - 1)) / job.settings.pp
+    return (pass_s(job) + repeated_s * (job.config.accumulation - 1)) / job.config.pp
 
 
 def shortness(job: Job) -> float:
@@ -37,12 +35,12 @@ def shortness(job: Job) -> float:
 def loading_share(job: Job) -> float:
     """Return the share of the step in which a data loader is busy."""
     loader = job.workload.input
-    return min(1.0, loader.batch_s / pass_s(job)) if loader else float(job.settings.data == "real")
+    return min(1.0, loader.batch_s / pass_s(job)) if loader else float(job.config.data == "real")
 
 
 def jitter_of(job: Job) -> float:
     """Return the relative standard deviation of one rank's step: the device's own, and its loader's while busy."""
-    settings, workload = job.settings, job.workload
+    settings, workload = job.config, job.workload
     if (known := workload.jitter if settings.jitter is None else settings.jitter) is not None:
         return known
     jitter = math.hypot(FITTED["jitter/synthetic"], FITTED["jitter/real"] * loading_share(job)) * shortness(job)

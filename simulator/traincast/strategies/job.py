@@ -1,4 +1,4 @@
-"""A workload, the settings that it trains with, and the nodes that it was given."""
+"""A workload, the configuration that it trains with, and the nodes that it was given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,11 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from traincast.collectives.communicator import Communicator, LibraryName
+from traincast.collectives.communicator import Communicator
 from traincast.collectives.group import Group
 from traincast.collectives.mesh import Mesh, Stride, group_of, neighbours
+from traincast.config.resolve import JobConfig
+from traincast.devices.op import Axis
 from traincast.errors import InputError
-from traincast.network.cluster import Cluster
+from traincast.network.cluster import Cluster, NodeGroup
 from traincast.network.node import LinkKind
 from traincast.network.topology import Topology
 from traincast.network.traffic import Ints
@@ -19,7 +21,6 @@ from traincast.strategies.chunks import Chunk, chunks_of
 from traincast.strategies.long_pipelines import passes_of, shortened
 from traincast.strategies.schedules.schedule import Pass, Pipeline, Schedule
 from traincast.strategies.schedules.table import SCHEDULES
-from traincast.strategies.settings import CommonSettings
 from traincast.units import counted
 from traincast.workloads.workload import Workload
 
@@ -45,11 +46,20 @@ class Allocation:
         """Its workers' nodes, and its dedicated servers'."""
         return len(self.nodes) + len(self.server_nodes)
 
+    @cached_property
+    def nodes_by_group(self) -> dict[NodeGroup, int]:
+        """How many nodes of each kind it takes."""
+        taken = np.concatenate([self.nodes, self.server_nodes])
+        counts = {
+            one: int(((taken >= one.numbers.start) & (taken < one.numbers.stop)).sum()) for one in self.cluster.groups
+        }
+        return {group: count for group, count in counts.items() if count}
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
     workload: Workload
-    settings: CommonSettings
+    config: JobConfig
     allocation: Allocation
     guessed: frozenset[Guess] = frozenset()  # what only stands in for the real thing; intervals are wider for it
 
@@ -58,13 +68,9 @@ class Job:
         return self.allocation.ranks
 
     @property
-    def library(self) -> LibraryName:
-        return library_of(self.workload, self.settings)
-
-    @property
     def passes_per_step(self) -> int:
         """Micro-batches that all replicas together take in a step."""
-        return self.settings.accumulation * self.mesh.dp
+        return self.config.accumulation * self.mesh.dp
 
     @property
     def samples(self) -> int | None:
@@ -75,7 +81,7 @@ class Job:
     def mesh(self) -> Mesh:
         """Raises InputError if the layout does not divide the ranks."""
         split, ranks = self.workload.sharding, self.ranks
-        pp = self.settings.pp * split.pp
+        pp = self.config.pp * split.pp
         for names, size in (("tp x cp", split.tp * split.cp), ("expert_tp x ep", split.expert_tp * split.ep)):
             if ranks % (size * pp):
                 raise InputError(f"{names} x pp is {size * pp:,}, which must divide the {counted(ranks, 'GPU')}")
@@ -83,29 +89,42 @@ class Job:
 
     @cached_property
     def schedule(self) -> Schedule:
-        settings = self.settings
-        name = settings.schedule or ("interleaved" if (settings.virtual_stages or 1) > 1 else "1f1b")
-        schedule = SCHEDULES[name if settings.pp > 1 else "1f1b"]
-        fixed = settings.pp > 1 and not schedule.any_virtual_stages
-        if fixed and settings.virtual_stages not in (None, schedule.virtual_stages):
-            raise InputError(f"virtual_stages: {name} has {schedule.virtual_stages}; interleaved takes any number")
-        if schedule.splits_backward and not any(block.weight_ops for block in self.workload.blocks):
+        """Raises InputError if the workload cannot run under it."""
+        name = self.config.schedule
+        if self.config.splits_backward and not any(block.weight_ops for block in self.workload.blocks):
             cause = f"which operations of {self.workload.name} compute only the weights' gradients is not known"
             raise InputError(f"schedule: {name} splits backward, and {cause}; use 1f1b or interleaved")
-        return schedule
+        return SCHEDULES[name]
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        settings = self.settings
-        virtual = (settings.virtual_stages or self.schedule.virtual_stages) if settings.pp > 1 else 1
-        return Pipeline(settings.pp, virtual, settings.accumulation)
+        return Pipeline(self.config.pp, self.config.virtual_stages, self.config.accumulation)
+
+    @cached_property
+    def shard_groups(self) -> dict[Axis, tuple[Stride, Stride]]:
+        """For dense and for expert weights: the ranks that share one copy, and those that hold the same shard.
+
+        Raises InputError if the data-parallel ranks cannot be grouped so.
+        """
+        config, dense, experts = self.config, self.mesh.stride("dp"), self.mesh.stride("expert_dp")
+        shards = config.shard_gpus or dense.size
+        if config.shard_nodes:
+            shards = max(1, config.shard_nodes * self.allocation.per_node // self.mesh.tp)
+        if dense.size % (shards := min(shards, dense.size)):
+            nodes = len(self.allocation.nodes)
+            raise InputError(
+                f"shard_nodes: {nodes} nodes cannot be divided into groups of {config.shard_nodes}"
+                if config.shard_nodes
+                else f"shard_gpus: {dense.size} data-parallel GPUs cannot be divided into groups of {shards}"
+            )
+        return {"dp": dense.split(shards), "expert_dp": experts.split(max(1, experts.size * shards // dense.size))}
 
     @cached_property
     def chunks(self) -> list[Chunk]:
         """Raises InputError if the model cannot be cut so."""
         stages, virtual, _ = self.pipeline
         owners = [self.schedule.stage_of(chunk, stages) for chunk in range(stages * virtual)]
-        return chunks_of(self.workload, owners, self.settings)
+        return chunks_of(self.workload, owners, self.config)
 
     @cached_property
     def shortened(self) -> Pipeline:
@@ -126,7 +145,10 @@ class Job:
         return self._communicator(ends, lambda: neighbours(self.allocation.nodes, self.allocation.per_node, *ends))
 
     def _communicator(self, members: object, group: Callable[[], Group]) -> Communicator:
-        known, choice = self.allocation.communicators, (self.library, self.settings.algorithm, self.settings.protocol)
+        known, choice = (
+            self.allocation.communicators,
+            (self.config.library, self.config.algorithm, self.config.protocol),
+        )
         if (members, choice) not in known:
             known[members, choice] = Communicator(self.allocation.cluster, group(), *choice)
         return known[members, choice]
@@ -153,10 +175,6 @@ class Job:
     @cached_property
     def nodes_by_slowdown(self) -> dict[float, Ints]:
         return {float(factor): self.allocation.nodes[self.slowdowns == factor] for factor in np.unique(self.slowdowns)}
-
-
-def library_of(workload: Workload, settings: CommonSettings) -> LibraryName:
-    return settings.library or workload.traced.library
 
 
 @lru_cache(maxsize=64)

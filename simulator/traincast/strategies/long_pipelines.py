@@ -30,7 +30,7 @@ def shortened(schedule: Schedule, pipeline: Pipeline) -> Pipeline:
 def _is_steady(schedule: Schedule, pipeline: Pipeline, stage: int) -> bool:
     passes = passes_of(schedule, pipeline, stage)
     counts = Counter(passes[at].kind for at in steady_round(passes, pipeline.stages))
-    return len(counts) == 2 + schedule.splits_backward and set(counts.values()) == {
+    return len(counts) == len({one.kind for one in passes}) and set(counts.values()) == {
         pipeline.stages * pipeline.virtual_stages
     }
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from traincast.fitted import FITTED
 from traincast.strategies.job import Job
 from traincast.units import GIB
 
 # Bytes of a GPU that the CUDA context and the libraries take before any tensor. A typical figure.
 RESERVED_BYTES = GIB // 2
-# What PyTorch's allocator reserves, over what is allocated: 3 to 7% more in SimuMax's published runs.
-FRAGMENTATION = 1.05
+FRAGMENTATION = FITTED["fragmentation"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _peak_activations(job: Job, stage: int) -> float | None:
     if job.workload.activation_bytes is None:
         return None
     held = peak = 0.0
-    frees = "weights" if job.schedule.splits_backward else "backward"
+    frees = "weights" if job.config.splits_backward else "backward"
     own = {at: chunk for at, chunk in enumerate(job.chunks) if chunk.stage == stage}
     working = {at: max((block.working_bytes for block in chunk.blocks), default=0.0) for at, chunk in own.items()}
     for kind, chunk, _ in job.passes(job.shortened, stage):

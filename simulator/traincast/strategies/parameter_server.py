@@ -7,25 +7,24 @@ and its pulls, in order. The update's time stays on the worker, as the traced op
 
 import heapq
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal, cast
+from typing import ClassVar
 
 import numpy as np
 
 from traincast.collectives.algorithms.ring import ring
 from traincast.collectives.group import Group, over_nics
 from traincast.collectives.transfer import Bundle, Phase, Transfer
+from traincast.config.settings import Settings
+from traincast.engine.program import After
 from traincast.errors import InputError
-from traincast.files.schema import AnyCase, Count
+from traincast.fitted import FITTED
 from traincast.network.cluster import Load
 from traincast.network.node import LinkKind
 from traincast.network.traffic import HOST, AllToAll, Flow, IntraNode, Ints, Traffic
-from traincast.strategies.buckets import bucket_of, piece_bytes_of, single_gradients
+from traincast.strategies.buckets import bucket_of, piece_bytes_of, sent_bytes, single_gradients
 from traincast.strategies.chunks import Chunk
-from traincast.strategies.fitted import FITTED
 from traincast.strategies.job import Job
 from traincast.strategies.memory import Memory
-from traincast.strategies.program import After
-from traincast.strategies.settings import CommonSettings
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
 from traincast.units import MIB, counted, format_bytes
@@ -60,24 +59,8 @@ class Shard:
     messages: list[tuple[int, float]]
 
 
-class ServerOptions(CommonSettings):
-    servers: Count | None = None
-    """Parameter servers; by default as many as worker nodes."""
-    server_placement: Annotated[Literal["colocated", "dedicated", "host"], AnyCase] = "colocated"
-    partitioned: bool | None = None
-    """Cut variables up and spread them over all servers. By default only byteps does."""
-    local_aggregation: bool = True
-    synchronous: bool = True
-
-
-def _options(job: Job) -> ServerOptions:
-    return cast(ServerOptions, job.settings)
-
-
 class ParameterServer(Strategy):
-    options = ServerOptions
     uses_collectives = False
-    partitions = False
     bookkeeping_figure = "bookkeeping/servers"  # its sends and receives are operations of the graph
     # By kind of link, the figure for the share that its messaging fills. Remote calls copy and encode each tensor.
     messaging: ClassVar[dict[LinkKind, str]] = {"tcp": "tcp/remote-calls"}
@@ -86,8 +69,8 @@ class ParameterServer(Strategy):
         super().__init__(job)
         if job.mesh.dp < job.ranks or job.mesh.ep > 1:
             raise InputError("strategy: parameter servers need a whole model on each GPU; use ddp or fsdp")
-        settings = _options(job)
-        self._shards, notes = shards_of(job, self.partitions if settings.partitioned is None else settings.partitioned)
+        settings = job.config
+        self._shards, notes = shards_of(job, settings.partitioned)
         self.notes += notes
         if not settings.synchronous:
             self.notes.append(
@@ -96,20 +79,19 @@ class ParameterServer(Strategy):
         elif job.allocation.cluster.nic_link.transport == "tcp" and len(job.allocation.nodes) > 1:
             self.notes.append(_UNEVEN_TCP)
         over_tcp = job.allocation.cluster.nic_link.transport == "tcp" and job.allocation.node_count > 1
-        if over_tcp and job.library == "nccl" and "tcp" in self.messaging:
+        if over_tcp and job.config.library == "nccl" and "tcp" in self.messaging:
             self.notes.append(_REMOTE_CALLS)
 
     @classmethod
     def applies(cls, job: Job) -> bool:
-        return job.ranks > 1 or _options(job).server_placement == "dedicated"
+        return job.ranks > 1 or job.config.server_placement == "dedicated"
 
     @classmethod
-    def extra_nodes(cls, settings: CommonSettings, nodes: int) -> int:
-        options = cast(ServerOptions, settings)
-        return (options.servers or nodes) if options.server_placement == "dedicated" else 0
+    def extra_nodes(cls, settings: Settings, nodes: int) -> int:
+        return (settings.servers or nodes) if settings.server_placement == "dedicated" else 0
 
     def drifting_groups(self) -> list[tuple[float, Ints]]:
-        return [] if _options(self.job).synchronous else _worker_groups(self.job, self._shards)
+        return [] if self.job.config.synchronous else _worker_groups(self.job, self._shards)
 
     def begin(self, step: StepBuilder, nodes: Ints) -> None:
         self._workers = nodes
@@ -119,7 +101,7 @@ class ParameterServer(Strategy):
             return
         job, shards = self.job, self._shards
         # Under gloo, or the ideal library, the servers use its messaging, which the links' own figures describe.
-        own = self.messaging if job.library in ("nccl", "mpi") else {}
+        own = self.messaging if job.config.library in ("nccl", "mpi") else {}
         efficiency = {kind: FITTED[figure] for kind, figure in own.items()}
 
         def route(workers: Ints, shard: Shard, push: bool) -> Load:
@@ -140,7 +122,7 @@ class ParameterServer(Strategy):
             return step.send(stream, transfer, after, stream)
 
         for ready_at, at, size in sorted(messages, key=lambda message: message[0]):
-            step.run(ready_at if job.settings.overlap else None)
+            step.run(ready_at if job.config.overlap else None)
             pushed = tuple(send("push", f"push to {name}", push, size) for name, push, _ in routes[at])
             pulled |= {name: send("pull", f"pull from {name}", pull, size, pushed) for name, _, pull in routes[at]}
         step.run()
@@ -152,7 +134,6 @@ class ParameterServer(Strategy):
 
 
 class BytePs(ParameterServer):
-    partitions = True
     bookkeeping_figure = Strategy.bookkeeping_figure
     messaging: ClassVar[dict[LinkKind, str]] = {"nic": "network/byteps"}  # its pushes and pulls take turns
 
@@ -176,7 +157,7 @@ def _worker_groups(job: Job, shards: list[Shard]) -> list[tuple[float, Ints]]:
 
 
 def _server_nodes(job: Job) -> Ints:
-    settings, nodes = _options(job), job.allocation.nodes
+    settings, nodes = job.config, job.allocation.nodes
     if settings.server_placement == "dedicated":
         return job.allocation.server_nodes
     if settings.server_placement == "host" and len(nodes) > 1:
@@ -186,7 +167,7 @@ def _server_nodes(job: Job) -> Ints:
 
 
 def shards_of(job: Job, partitioned: bool) -> tuple[list[Shard], tuple[str, ...]]:
-    settings, servers = _options(job), _server_nodes(job)
+    settings, servers = job.config, _server_nodes(job)
     gradients, notes = single_gradients(job.workload, max(PARTITION_BYTES, piece_bytes_of(job.workload)))
     if (settings.servers or 0) > len(servers):
         notes += (f"A node holds one colocated server, so there are {len(servers)} and not {settings.servers}.",)
@@ -246,7 +227,7 @@ def _messages(job: Job, gradients: list[Gradient], piece: int, cut: int = 0) -> 
     messages = []
     for bucket in map(bucket_of, groups):
         parts = max(1, round(bucket.bytes / cut)) if cut else 1
-        messages += [(bucket.ready_at, _options(job).sent_bytes(bucket.bytes, bucket.dtype) / parts)] * parts
+        messages += [(bucket.ready_at, sent_bytes(job.config, bucket.bytes, bucket.dtype) / parts)] * parts
     return messages
 
 
@@ -256,7 +237,7 @@ def _by_leaf(job: Job, workers: Ints, servers: Ints) -> dict[str, Ints]:
     Under many leaves the server's own links are what all wait for.
     """
     fabric = job.allocation.cluster.fabric
-    if fabric.blocks and len(servers) == 1 and _options(job).synchronous:
+    if fabric.blocks and len(servers) == 1 and job.config.synchronous:
         leaf_of = fabric.leaf_of[workers]
         if 1 < len(leaves := np.unique(leaf_of)) <= WORKER_GROUPS:
             return {f", leaf {leaf}": workers[leaf_of == leaf] for leaf in leaves}
@@ -272,7 +253,7 @@ def _route(job: Job, workers: Ints, servers: Ints, push: bool) -> Load:
         return tuple(lane if push else lane._replace(source=lane.target, target=lane.source) for lane in lanes)
 
     traffic: list[Traffic] = []
-    aggregate = _options(job).local_aggregation and _options(job).server_placement != "host"
+    aggregate = job.config.local_aggregation and job.config.server_placement != "host"
     if aggregate:  # the devices add up a shard each, and the host sends the sum
         if len(devices) > 1:
             traffic += ring("reduce-scatter", Group(workers[:, None], (devices,)), node_graph)[0].bundles[0]

@@ -7,12 +7,12 @@ from functools import cache, cached_property
 from itertools import pairwise
 
 from traincast.collectives.transfer import Transfer
+from traincast.engine.program import After, Segment, Streams
 from traincast.network.traffic import Ints
 from traincast.strategies.handovers import Handover
 from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import steady_round
 from traincast.strategies.memory import trainable_share
-from traincast.strategies.program import After, Segment, Streams
 from traincast.strategies.schedules.schedule import Pass, Pipeline
 from traincast.strategies.step import Segments, StepBuilder
 from traincast.strategies.strategy import Strategy
@@ -38,7 +38,7 @@ class StageBuilder:
         self.job, self.strategy, self.pipeline, self.stage = job, strategy, pipeline, stage
         self.step = StepBuilder(job, stage, segments)
         self._folds = segments is not None and self.step.timeline.self_contained
-        self._gradient_pass = "weights" if job.schedule.splits_backward else "backward"
+        self._gradient_pass = "weights" if job.config.splits_backward else "backward"
         self._handovers = handovers
         self._contended = {sender for (sender, _), one in handovers.items() if one.delays_exchanges}
         self._segments: dict[tuple[str, int], Segment] = {}
@@ -92,7 +92,7 @@ class StageBuilder:
         chunk = self.job.chunks[one.chunk]
         if one.kind == "forward":
             return [chunk.forward]
-        if not self.job.schedule.splits_backward:
+        if not self.job.config.splits_backward:
             return [chunk.backward]
         spans = [(*block.backward, block.backward[1] - block.weight_ops) for block in reversed(chunk.blocks)]
         return [(cut, end) if one.kind == "weights" else (start, cut) for start, end, cut in spans]
@@ -116,7 +116,7 @@ class StageBuilder:
             if not sent.via:
                 transfer = leaving.swap if leaving.swap and one in self._swapping else leaving.transfer
                 step.send(sent.key, transfer, stream=f"send {kind}", to_stage=leaving.to_stage)
-            if not self.job.settings.pp_overlap:
+            if not self.job.config.pp_overlap:
                 step.wait(sent)
 
     @cached_property

@@ -11,9 +11,8 @@ from collections.abc import Callable, Hashable, Sequence
 from traincast.collectives.communicator import Communicator
 from traincast.collectives.mesh import Stride
 from traincast.collectives.transfer import Transfer
-from traincast.errors import InputError
-from traincast.strategies.job import Job
-from traincast.strategies.program import (
+from traincast.devices.op import Axis, Operation
+from traincast.engine.program import (
     COMMUNICATION,
     DEVICE,
     HOST,
@@ -25,8 +24,10 @@ from traincast.strategies.program import (
     Streams,
     Task,
 )
+from traincast.errors import InputError
+from traincast.strategies.job import Job
 from traincast.strategies.timeline import timeline_of
-from traincast.workloads.workload import Axis, Exchange, Operation
+from traincast.workloads.workload import Exchange
 
 # Steps that the host may queue ahead of its device, and batches that a loader of a stated rate keeps ready.
 STEPS_AHEAD = 2
@@ -80,7 +81,7 @@ class StepBuilder:
         self._add(HOST, self._host)
 
     def _add_input(self) -> None:
-        settings, source = self.job.settings, self.workload.input
+        settings, source = self.job.config, self.workload.input
         batch_s, prefetch = (source.batch_s, source.prefetch) if source else (0.0, 0)
         if settings.input_samples_per_s:
             if not self.workload.batch:

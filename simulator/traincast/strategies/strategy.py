@@ -1,14 +1,14 @@
-"""What a data-parallel strategy is: hooks on the step builder, its own options, and the memory that it takes."""
+"""What a data-parallel strategy is: hooks on the step builder, and the memory that it takes."""
 
 from typing import ClassVar
 
+from traincast.config.settings import Settings
+from traincast.fitted import FITTED
 from traincast.network.traffic import Ints
 from traincast.strategies.chunks import Chunk
-from traincast.strategies.fitted import FITTED
 from traincast.strategies.jitter import shortness
 from traincast.strategies.job import Job
 from traincast.strategies.memory import Memory
-from traincast.strategies.settings import CommonSettings
 from traincast.strategies.step import StepBuilder
 
 
@@ -18,7 +18,6 @@ class Strategy:
     A hook may `run` its pass up to any operation; the builder then adds the rest.
     """
 
-    options: ClassVar[type[CommonSettings]] = CommonSettings  # with the keys that only this strategy reads
     uses_collectives: ClassVar[bool] = True
     bookkeeping_figure: ClassVar[str] = "bookkeeping/collectives"
 
@@ -39,7 +38,7 @@ class Strategy:
         return job.mesh.stride("dp").size > 1
 
     @classmethod
-    def extra_nodes(cls, settings: CommonSettings, nodes: int) -> int:
+    def extra_nodes(cls, settings: Settings, nodes: int) -> int:
         """Return how many nodes a job takes besides those of its workers."""
         return 0
 

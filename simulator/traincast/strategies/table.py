@@ -1,15 +1,11 @@
-"""The data-parallel strategies by name, and the settings of all of them together."""
+"""The data-parallel strategies by name."""
 
-from typing import Annotated, Literal
-
-from traincast.files.schema import AnyCase
-from traincast.strategies.ddp import Ddp, DdpOptions
-from traincast.strategies.fsdp import Fsdp, FsdpOptions
-from traincast.strategies.horovod import Horovod, HorovodOptions
-from traincast.strategies.parameter_server import BytePs, ParameterServer, ServerOptions
+from traincast.config.choices import StrategyName
+from traincast.strategies.ddp import Ddp
+from traincast.strategies.fsdp import Fsdp
+from traincast.strategies.horovod import Horovod
+from traincast.strategies.parameter_server import BytePs, ParameterServer
 from traincast.strategies.strategy import Strategy
-
-StrategyName = Literal["ddp", "horovod", "parameter-server", "byteps", "fsdp"]
 
 STRATEGIES: dict[StrategyName, type[Strategy]] = {
     "ddp": Ddp,
@@ -18,8 +14,3 @@ STRATEGIES: dict[StrategyName, type[Strategy]] = {
     "byteps": BytePs,
     "fsdp": Fsdp,
 }
-
-
-class Settings(FsdpOptions, ServerOptions, HorovodOptions, DdpOptions):
-    strategy: Annotated[StrategyName, AnyCase] | None = None
-    """By default that of the traced job or the framework, and otherwise ddp."""

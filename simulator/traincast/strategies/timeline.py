@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from traincast.engine.program import Activity
 from traincast.errors import InputError
 from traincast.network.traffic import Floats
-from traincast.strategies.program import Activity
 from traincast.workloads.workload import Exchange, Workload
 
 

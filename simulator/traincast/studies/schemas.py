@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from traincast.config.settings import Settings
 from traincast.network.links import catalogue
 from traincast.network.topology import Topology
-from traincast.predict.case import TOPOLOGY_KEYS, JobSpec
-from traincast.strategies.table import Settings
+from traincast.predict.case import TOPOLOGY_KEYS
 from traincast.studies.plan.study import Plan
 from traincast.studies.shared_cluster.allocation import AllocationFile
 from traincast.studies.shared_cluster.interference import InterferenceFile
@@ -44,7 +44,7 @@ def topology_schema() -> Schema:
 def experiment_schema(studies: list[str]) -> Schema:
     topology = topology_schema()
     definitions = topology.pop("$defs") | {"Topology": {key: topology[key] for key in topology if key != "$schema"}}
-    keys = _schema(JobSpec)["properties"] | _schema(Settings)["properties"]
+    keys = _schema(Settings)["properties"]
     keys |= {key: topology["properties"][key] for key in sorted(TOPOLOGY_KEYS)}
     for section in ("node", "network"):
         keys |= {f"{section}.{key}": value for key, value in definitions[section.title()]["properties"].items()}

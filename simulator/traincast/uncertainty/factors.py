@@ -14,7 +14,6 @@ import numpy as np
 from traincast.network.topology import Calibration
 from traincast.network.traffic import Floats
 from traincast.strategies.buckets import BUCKET_BYTES
-from traincast.strategies.build import strategy_name
 from traincast.strategies.jitter import loading_share
 from traincast.strategies.job import Job
 from traincast.strategies.table import STRATEGIES
@@ -120,7 +119,9 @@ def latent_factors(job: Job, priors: Priors) -> list[LatentFactor]:
         factors[2:] = [one._replace(loading=one.loading * KNOWN_FRAMEWORK_SHARE) for one in factors[2:]]
     if "setting" in job.guessed:
         factors.append(_assumed(f"settings of {factors[1].key}", "compute", GUESSED_SETTING_SPREAD, remedy))
-    if job.guessed & {"model", "strategy"}:  # how many bytes are sent, or how well, is a guess
+    if (
+        job.guessed & {"model", "strategy"} or job.config.trainer.caution
+    ):  # how many bytes are sent, or how well, is a guess
         factors += [_assumed(f"traffic of {_model_key(job)}", field, GUESSED_SPREAD, TIME_MORE) for field in RATES]
     return factors
 
@@ -129,7 +130,7 @@ def parts_of(job: Job) -> dict[str, str]:
     """Describe what the step depends on: its `compute`, and the `node`'s and the `network`'s links if it uses them."""
     workload, allocation = job.workload, job.allocation
     node, link = allocation.cluster.topology.node, allocation.cluster.nic_link
-    software = strategy_name(job) if _has_servers(job) else job.library
+    software = job.config.strategy if _has_servers(job) else job.config.library
     parts = {"compute": f"{_model_key(job)} on {workload.device}, {workload.precision}, {workload.image_size}"}
     if allocation.per_node > 1 and node.link:
         parts["node"] = f"{software} on {node.link.kind} of {node.link.bandwidth:.4g}"
@@ -158,7 +159,7 @@ def residuals_of(job: Job, priors: Priors, run: str, lost_share: float) -> dict[
     scale = scales[medium]
     if calibration := _calibration(job, "node" if medium == "node" else "network"):
         scale = min(scale, math.hypot(calibration.error, CALIBRATED_RESIDUAL))
-    doublings, layout = math.log2(job.ranks), f"{job.pipeline} {job.settings.schedule} {strategy_name(job)}"
+    doublings, layout = math.log2(job.ranks), f"{job.pipeline} {job.config.schedule} {job.config.strategy}"
     split = {layout: ("", LAYOUT_RESIDUAL)} if job.mesh.dp < job.ranks else {}
     return (
         split
@@ -194,26 +195,26 @@ def _host_bound_share(job: Job) -> float:
 
 def _framework_known(job: Job) -> bool:
     """Whether it is a split or sharded language model, whose stated error was measured on whole clusters."""
-    return bool(job.workload.model) and (job.mesh.dp < job.ranks or strategy_name(job) == "fsdp")
+    return bool(job.workload.model) and (job.mesh.dp < job.ranks or job.config.strategy == "fsdp")
 
 
 def _has_servers(job: Job) -> bool:
-    return not STRATEGIES[strategy_name(job)].uses_collectives
+    return not STRATEGIES[job.config.strategy].uses_collectives
 
 
 def _calibration(job: Job, side: str) -> Calibration | None:
     """A benchmark says nothing of another library, or of a parameter server's messaging unless that is gloo's too."""
     calibration = job.allocation.cluster.topology.calibration
-    if not calibration or side not in calibration.measured or calibration.library != job.library:
+    if not calibration or side not in calibration.measured or calibration.library != job.config.library:
         return None
-    return calibration if job.library == "gloo" or not _has_servers(job) else None
+    return calibration if job.config.library == "gloo" or not _has_servers(job) else None
 
 
 def _two_node_tree(job: Job) -> bool:
     if (
         job.allocation.node_count != 2
-        or job.settings.algorithm != "auto"
-        or strategy_name(job) not in ("ddp", "horovod")
+        or job.config.algorithm != "auto"
+        or job.config.strategy not in ("ddp", "horovod")
     ):
         return False
     ranks = job.communicator(job.mesh.stride("dp"))
@@ -230,19 +231,19 @@ def _assumed(key: str, field: str, spread: float, remedy: str) -> LatentFactor:
 
 
 def _software(job: Job, priors: Priors) -> list[LatentFactor]:
-    workload, settings, allocation = job.workload, job.settings, job.allocation
+    workload, settings, allocation = job.workload, job.config, job.allocation
     remedy = TIME_MORE if allocation.node_count > 1 else TIME_A_NODE
     data = "real" if loading_share(job) > 0.1 else "synthetic" if settings.data or workload.input else "unstated"
     factors = [
         _fitted(priors, f"jitter/{data}", "jitter", remedy)
         if settings.jitter is None and workload.jitter is None
         else _assumed("known jitter", "jitter", KNOWN_JITTER_SPREAD, remedy),
-        _fitted(priors, STRATEGIES[strategy_name(job)].bookkeeping_figure, "bookkeeping", remedy),
+        _fitted(priors, STRATEGIES[job.config.strategy].bookkeeping_figure, "bookkeeping", remedy),
         # The ranks of a node compete for its cores and memory, by as much again with each doubling.
         _fitted(priors, "crowding", "bookkeeping", remedy, loading=math.log2(allocation.per_node / 4)),
     ]
     # A trace of several ranks shows how a job overlaps, and so does a language model's framework.
-    if workload.traced.ranks == 1 and job.library != "gloo" and not _framework_known(job):
+    if workload.traced.ranks == 1 and job.config.library != "gloo" and not _framework_known(job):
         factors.append(_fitted(priors, "overlap", "overlap", remedy))
     return factors
 
@@ -260,7 +261,7 @@ def _node(job: Job, priors: Priors, links: str) -> list[LatentFactor]:
 
 
 def _network(job: Job, priors: Priors, links: str) -> list[LatentFactor]:
-    cluster, strategy = job.allocation.cluster, strategy_name(job)
+    cluster, strategy = job.allocation.cluster, job.config.strategy
     transport, calibration = cluster.nic_link.transport, _calibration(job, "network")
     rates, remedy = ("network", "tcp") if transport == "tcp" else ("network",), BENCH_NETWORK
     if calibration or _has_servers(job):
@@ -275,7 +276,7 @@ def _network(job: Job, priors: Priors, links: str) -> list[LatentFactor]:
         _fitted(priors, f"network/{'byteps' if strategy == 'byteps' else transport}", "network", remedy, links),
         _fitted(priors, f"latency/{transport}", "latency", remedy),
     ]
-    if transport == "tcp" and strategy == "parameter-server" and job.library != "gloo":
+    if transport == "tcp" and strategy == "parameter-server" and job.config.library != "gloo":
         factors.append(_fitted(priors, "tcp/remote-calls", "tcp", remedy))
     elif transport == "tcp" and cluster.topology.node.tcp_bandwidth:
         factors.append(_assumed("stated tcp", "tcp", STATED_RATE_SPREAD, remedy))

@@ -95,8 +95,12 @@ def _superlinear(runs: Sequence[MeasuredRun]) -> tuple[MeasuredRun, str] | None:
 
 def _same_pass(one: Job, other: Job) -> bool:
     """Tell whether each GPU of two jobs does the same work in a step, with the same software and kind of links."""
-    same_work = (one.workload.compute_s, one.settings) == (other.workload.compute_s, other.settings)
+    same_work = (one.workload.compute_s, _software(one)) == (other.workload.compute_s, _software(other))
     return same_work and parts_of(one).items() <= parts_of(other).items()
+
+
+def _software(job: Job) -> object:
+    return job.config.changed(nodes=None, devices_per_node=None, servers=None)
 
 
 def _layout(job: Job) -> object:

@@ -6,16 +6,15 @@ from statistics import NormalDist
 
 import numpy as np
 
+from traincast.engine.program import Program
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.engine.simulate import simulate
 from traincast.network.traffic import Floats
 from traincast.strategies.build import build_program
 from traincast.strategies.job import Job
-from traincast.strategies.program import Program
 from traincast.uncertainty.factors import LatentFactor
 from traincast.uncertainty.posterior import Uncertainty, normal_draws, prior
-from traincast.uncertainty.priors import DEVIATIONS as DEVIATIONS
-from traincast.uncertainty.priors import REPEAT_SPREAD
+from traincast.uncertainty.priors import DEVIATIONS, REPEAT_SPREAD
 from traincast.uncertainty.response import Response
 
 

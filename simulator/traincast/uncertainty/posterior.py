@@ -8,12 +8,12 @@ from statistics import NormalDist
 
 import numpy as np
 
+from traincast.engine.program import Program
 from traincast.engine.scale_factors import NOMINAL, ScaleFactors
 from traincast.engine.simulate import simulate
 from traincast.network.traffic import Floats
 from traincast.strategies.build import build_program
 from traincast.strategies.job import Job
-from traincast.strategies.program import Program
 from traincast.uncertainty.factors import LatentFactor, Scales, basis_of, latent_factors, residuals_of, scales_of
 from traincast.uncertainty.priors import NEW_FACTOR_WIDENING, NEW_RESIDUAL_WIDENING, PRIORS, RESIDUAL_TAILS, Priors
 from traincast.uncertainty.response import Response, slower_transfers

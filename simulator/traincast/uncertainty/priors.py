@@ -1,13 +1,13 @@
 """How far the model's expected values may be off before a job is measured.
 
-`python -m benchmarks.priors fit` writes priors.json from the published runs of `traincast validate`, with each source
+`python -m benchmarks.priors fit` fits them to the published runs of `traincast validate`, with each source
 counted once. docs/accuracy.md has the method and the errors.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+
+from traincast.fitted import FITTED, under
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,18 @@ class Priors:
     # each `doubling` of the ranks; and, by transport ("node" within one), in proportion to the share lost to scaling.
     residuals: Mapping[str, float]
 
+    def figures(self) -> dict[str, float]:
+        """Return them by their names in the register."""
+        sides = {
+            f"spread/{side}/{name}": pair[at] for name, pair in self.spreads.items() for at, side in enumerate(_SIDES)
+        }
+        return sides | {f"residual/{name}": scale for name, scale in self.residuals.items()}
 
-PATH = Path(__file__).with_suffix(".json")
-PRIORS = Priors(**json.loads(PATH.read_text(encoding="utf-8")))
+
+_SIDES = ("fast", "slow")
+PRIORS = Priors(
+    {name: [FITTED[f"spread/{side}/{name}"] for side in _SIDES] for name in under("spread/fast")}, under("residual")
+)
 
 DEVIATIONS = 1.2816  # a normal variable is within this many standard deviations 80% of the time
 # Some clusters follow the model to a percent and some to a tenth, so a series' residuals are Student's distribution
@@ -28,7 +37,7 @@ DEVIATIONS = 1.2816  # a normal variable is within this many standard deviations
 RESIDUAL_TAILS = 4.0
 # Spreads fitted to a few sources understate the next one's. A residual, and a latent factor, that none of a job's own
 # runs bears on is drawn this many times wider: chosen so that intervals hold about 80% of a source that is left out.
-NEW_RESIDUAL_WIDENING, NEW_FACTOR_WIDENING = 1.6, 1.15
+NEW_RESIDUAL_WIDENING, NEW_FACTOR_WIDENING = FITTED["widening/residual"], FITTED["widening/factor"]
 
 # Spreads that the table cannot fit, since none of its jobs was traced or ran on a calibrated topology. All assumed.
 KNOWN_JITTER_SPREAD = 0.6  # a traced jitter: a few steps' estimate, and the shape of its tail
@@ -36,12 +45,8 @@ STATED_RATE_SPREAD = 0.2  # a topology's own figure for its TCP stack
 CALIBRATED_RESIDUAL = 0.04  # with a calibration's own error, in place of the transport's residual
 GUESSED_SPREAD = 0.6  # added for an unknown network's links, and for all if the model or the library is unknown
 GUESSED_SETTING_SPREAD = 0.2  # of compute, for a schedule or recomputation that a table names and that is not known
-OWN_SHARE = 0.37  # of the spread of a workload's compute, the part that a run at another batch or layout leaves
-LAYOUT_RESIDUAL = 0.03  # of a split model's step, for each pipeline and sharding; set on the published transformer runs
-# Of a step that the host's launches limit, where their cost is a framework's usual one and was not traced. The
-# published transformer runs put that cost between 50 and 150 µs.
-HOST_RESIDUAL = 0.2
-# The fitted spreads are those of assorted scripts. A large model's framework, off TCP, gets this share of them, since
-# its compute error already holds most of its errors on the published transformer runs.
-KNOWN_FRAMEWORK_SHARE = 0.4
+OWN_SHARE = FITTED["own-share"]
+LAYOUT_RESIDUAL = FITTED["layout-residual"]
+HOST_RESIDUAL = FITTED["host-residual"]
+KNOWN_FRAMEWORK_SHARE = FITTED["known-framework-share"]
 REPEAT_SPREAD = 0.007  # between two runs of one job

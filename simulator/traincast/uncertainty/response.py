@@ -14,13 +14,13 @@ from functools import cached_property
 import numpy as np
 
 from traincast.collectives.transfer import Transfer
+from traincast.engine.program import INPUT, Program, counted_tasks
 from traincast.engine.scale_factors import ScaleFactors, slowest_of
 from traincast.engine.simulate import simulate
 from traincast.network.cluster import Load
 from traincast.network.traffic import Floats
 from traincast.strategies.jitter import alone_s
 from traincast.strategies.job import Job
-from traincast.strategies.program import INPUT, Program, counted_tasks
 from traincast.uncertainty.factors import FIELDS, RATES, Scales, parts_of
 
 BACKWARD_SHARE = 2 / 3  # of compute: the most that transfers can hide behind
@@ -66,7 +66,7 @@ class Response:
         figures = " ".join(f"{one:.6g}" for one in (self.alone_s, busy_s, self.input_s, program.jitter))
         tasks = sum(len(tasks) for one in program.classes for tasks in one.streams.values())
         model = parts_of(job)["compute"]
-        return f"{model} {job.ranks} {job.allocation.node_count} {job.settings.overlap} {tasks} {figures}"
+        return f"{model} {job.ranks} {job.allocation.node_count} {job.config.overlap} {tasks} {figures}"
 
     def stretch(self, scales: Scales) -> Floats:
         """Return the factor on compute time."""

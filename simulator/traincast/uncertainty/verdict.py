@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from traincast.devices.catalogue import Device
+from traincast.devices.device import Device
 from traincast.devices.roofline import least_arithmetic_s
 from traincast.engine.simulate import simulate
 from traincast.errors import InputError

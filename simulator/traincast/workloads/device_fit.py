@@ -1,4 +1,4 @@
-"""Fitting a device to what was measured on it: factors on the data-sheet model's times, per precision and class.
+"""Fitting a device to what was measured on it: a factor on the price of each precision and class that ran.
 
 A trace gives each class's time, so each gets its own factor. A benchmark log gives only the step, so its classes
 move nearly as one. Several batch sizes also settle what does not grow with the batch: the floor of a kernel, and the
@@ -8,16 +8,15 @@ traffic of parameters.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import isqrt
 from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from traincast.devices.catalogue import Device
-from traincast.devices.kernels import matmul_s
-from traincast.devices.op import ELEMENT_BYTES, Kind, Op, Precision
+from traincast.config.choices import Precision
+from traincast.devices.device import Device
+from traincast.devices.op import Kind
 from traincast.devices.roofline import ARITHMETIC
 from traincast.errors import InputError
 from traincast.units import counted
@@ -74,7 +73,7 @@ def fit_device(
     `reference` is the traced job on a known GPU; without it the traces need recorded shapes.
     """
     measured_on = _the_gpu(traces, runs)
-    device = replace(device, fitted_on=None, product_factor=None)
+    device = replace(device, fitted_on=None)
     steps = [_TracedStep(trace, reference) for trace in traces]
     measured = [_class_seconds(trace) for trace in traces]
     seen: set[tuple[Precision, Kind]] = {
@@ -83,8 +82,9 @@ def fit_device(
         for kind in totals
         if totals[kind]
     }
-    precisions = sorted({*(trace.precision for trace in traces), *(run.precision for run in runs)})
-    slots = [(precision, kind) for precision in precisions for kind in _KINDS]
+    logged = {(run.precision, op.kind) for run in runs for op in load_workload(run.model).ops if op.seconds}
+    slots = sorted(slot for slot in seen | logged if slot[1] in _KINDS)  # other kernels were not measured
+    alike = np.array([[other == precision for other, _ in slots] for precision, _ in slots])
     pull = np.array([_TRACED_PULL if slot in seen else _UNTRACED_PULL for slot in slots])
     several_batches = len({run.batch for run in runs} | {trace.batch for trace in traces}) > 1
     files = [counted(count, noun) for count, noun in ((len(traces), "trace"), (len(runs), "DLBS log")) if count]
@@ -105,8 +105,7 @@ def fit_device(
                 for kind in _KINDS
                 if totals[kind] and predicted[kind]
             ]
-        by_precision = logs[2:].reshape(len(precisions), -1)
-        apart = (by_precision - by_precision.mean(axis=1, keepdims=True)).ravel()
+        apart = logs[2:] - alike @ logs[2:] / alike.sum(axis=1)
         return np.concatenate([errors, pull * apart, _SHEET_PULL * logs])
 
     solution = least_squares(
@@ -131,31 +130,7 @@ def fit_device(
         )
         for run in runs
     ]
-    return replace(fitted, fitted_on=measured_on, product_factor=_product_factor(fitted, traces)), comparisons
-
-
-def _shape(op: Op, element_bytes: int) -> tuple[int, int, int] | None:
-    """Return the m, k and n of a product with a k x n weight, if its FLOPs and bytes are exactly those of one."""
-    if not (op.flops and op.bytes and op.fixed_bytes):
-        return None
-    area = round(op.fixed_bytes / element_bytes)  # k x n
-    m = max(1, round(op.flops / (2 * max(1, area))))
-    sides = round(op.bytes / element_bytes / m)  # k + n
-    k = (sides - isqrt(max(0, sides**2 - 4 * area))) // 2
-    return (m, k, sides - k) if 2 * m * k * (sides - k) == op.flops else None
-
-
-def _product_factor(fitted: Device, traces: Sequence[Workload]) -> float | None:
-    """Return the traced products' time over the model by shape's; None unless most of them show their shapes."""
-    sheet, measured_s, modelled_s = replace(fitted, factors=()), 0.0, 0.0
-    products = [(op, trace.precision) for trace in traces for op in trace.ops if op.kind == "matmul"]
-    for op, precision in products:
-        if shape := _shape(op, ELEMENT_BYTES[precision]):
-            measured_s += op.seconds
-            modelled_s += matmul_s(sheet, precision, *shape)
-    if measured_s <= sum(op.seconds for op, _ in products) / 2:
-        return None
-    return float(np.clip(measured_s / modelled_s, 1 / np.exp(_LOG_LIMIT), np.exp(_LOG_LIMIT)))
+    return replace(fitted, fitted_on=measured_on), comparisons
 
 
 def _predict_run(run: DlbsRun, device: Device) -> float:

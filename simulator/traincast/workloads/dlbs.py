@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from traincast.config.choices import Precision, parse_precision
 from traincast.devices.catalogue import match_device
-from traincast.devices.op import Precision
-from traincast.devices.roofline import parse_precision
 from traincast.errors import InputError
 from traincast.files.text import read_text
 

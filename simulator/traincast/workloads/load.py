@@ -6,33 +6,36 @@ Sweeps ask for the same workloads again and again, so results are cached, by eac
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal, Self
 
-from traincast.devices.catalogue import Device, catalogue, load_device
-from traincast.devices.op import Precision
-from traincast.devices.roofline import parse_precision
+from traincast.config.choices import Precision
+from traincast.config.frameworks import MOST_SCRIPT_PARAMETERS, usual_framework, usual_precision
+from traincast.config.resolve import JobConfig, WorkloadFacts, resolve
+from traincast.config.settings import ABOUT, Settings, checked
+from traincast.devices.catalogue import catalogue, load_device
+from traincast.devices.device import Device
 from traincast.errors import InputError, suggest
 from traincast.files.text import is_yaml, path_from
+from traincast.models.architecture import Architecture
+from traincast.models.counts import parameter_count
+from traincast.models.hugging_face import is_config, read_config
+from traincast.models.named import NAMED, architecture_of
+from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload
 from traincast.workloads.from_fake.price import fake_workload
 from traincast.workloads.from_fake.recording import fake_file
 from traincast.workloads.from_fake.step import FakeStep, read_step
 from traincast.workloads.interpolate import interpolate
-from traincast.workloads.models.architecture import Architecture
-from traincast.workloads.models.cnns import DEFAULT_BATCH, cnn_workload
-from traincast.workloads.models.config import is_config, read_config
-from traincast.workloads.models.named import NAMED, architecture_of
-from traincast.workloads.models.recipe import JobContext, Recipe
-from traincast.workloads.models.transformer import transformer_workload
 from traincast.workloads.retarget import CPU, retarget
+from traincast.workloads.transformer import transformer_workload
 from traincast.workloads.workload import Workload
-from traincast.workloads.workload_file import is_workload_file, read_workload, save_workload
-
-__all__ = ["builtin_names", "is_builtin", "load_workload", "save_workload"]
+from traincast.workloads.workload_file import is_workload_file, read_workload
 
 DEFAULT_DEVICE = "v100"
-PLAIN, ALONE = Recipe(), JobContext()
+USUAL_DOMAIN = 8
+_NO_LIKE = "has gradient sizes of its own, so like has no effect."
 MAX_BATCH = 2**24
 MAX_IMAGE_SIZE = 2**14
 
@@ -53,58 +56,82 @@ def is_builtin(name: str) -> bool:
     return squashed(name) in DEFAULT_BATCH or architecture_of(name) is not None
 
 
+@dataclass(frozen=True)
+class WorkloadSource:
+    """What a user named, located, with the GPU that it is to run on."""
+
+    parts: tuple[str | _File, ...]  # several traces of one job are interpolated in batch and image size
+    device: Device | None
+    like: str | _File | None = None
+    traced_on: Device | None = None
+
+    @classmethod
+    def of(cls, names: Sequence[str | Path], given: Settings, device: str | Device | None, folder: Path) -> Self:
+        """Paths start at `folder`. Raises InputError for a name that means nothing."""
+        parts, like = tuple(_locate(name, folder) for name in names), given.like and _locate(given.like, folder)
+        return cls(parts, _device(device, folder), like or None, _device(given.traced_on, folder))
+
+    @property
+    def architecture(self) -> Architecture | None:
+        """The shape of a transformer that is given by its name or its config.json."""
+        found = _architecture(self.parts[0]) if len(self.parts) == 1 else None
+        return found[1] if found else None
+
+    def facts(self, given: Settings) -> WorkloadFacts:
+        """Return what resolving a job of this workload must know. Raises InputError if it cannot be read."""
+        for what, value, most in (("batch", given.batch, MAX_BATCH), ("image size", given.image_size, MAX_IMAGE_SIZE)):
+            if value and value > most:
+                raise InputError(f"the {what} must be from 1 to {most:,}, not {value}")
+        if self.architecture:
+            return _model_facts(self.parts[0], self.gpu, given.image_size, fine_tuned=bool(given.lora_rank))
+        if len(self.parts) == 1 and isinstance(name := self.parts[0], str):
+            precision = usual_precision("convolutions", has_tf32=bool(self.gpu.tf32_flops), has_bf16=False)
+            return WorkloadFacts(checked({"batch": DEFAULT_BATCH[squashed(name)], "precision": precision}))
+        return facts_of(_load(self, given.batch, given.precision, given.image_size))
+
+    @property
+    def gpu(self) -> Device:
+        """The GPU on which a workload with no times of its own is priced."""
+        return self.device or catalogue()[DEFAULT_DEVICE]
+
+    def workload(self, config: JobConfig, domain_gpus: int = USUAL_DOMAIN) -> Workload:
+        """Return one pass, on a cluster in which NVLink joins `domain_gpus`. Raises InputError."""
+        if self.architecture:
+            workload = _transformer(self.parts[0], self.gpu, config.for_operations, domain_gpus)
+            return workload.noted(f"{workload.name} {_NO_LIKE}") if self.like else workload
+        workload = _load(self, config.batch, config.precision, config.image_size)
+        for key, value in config.stated.items():
+            changes = ABOUT[key].operations and value != Settings.model_fields[key].default
+            if key == "framework":
+                changes = not config.trainer.general
+            if changes and config.origins[key] == "given" and getattr(workload.sharding, key, None) != value:
+                cause = f"{key} changes a transformer's operations, and the shape of {workload.name} is not known"
+                raise InputError(f"{cause}; name a built-in transformer, or give the model's config.json")
+        return workload
+
+
 def load_workload(
     name_or_path: str | Path | Sequence[str | Path],
     *,
     folder: Path = Path(),
-    like: str | None = None,
     device: str | Device | None = None,
-    batch: int | None = None,
-    precision: str | None = None,
-    image_size: int | None = None,
-    traced_on: str | None = None,
-    recipe: Recipe = PLAIN,
-    context: JobContext = ALONE,
+    **settings: object,
 ) -> Workload:
-    """Return a workload at the settings given; None keeps the traced or default one. Raises InputError.
-
-    Paths start at `folder`. Several traces of one job are interpolated in batch and image size. `like` names a
-    workload that lends a trace what it did not record. `traced_on` names a trace's GPU where the trace does not, or
-    describes one that the catalogue lacks. A batch given for a trace that states none is taken as its own.
-    """
-    for what, value, most in (("batch", batch, MAX_BATCH), ("image size", image_size, MAX_IMAGE_SIZE)):
-        if value is not None and not 1 <= value <= most:
-            raise InputError(f"the {what} must be from 1 to {most:,}, not {value}")
+    """Return a workload under any settings; None keeps the traced or usual one. Raises InputError."""
     names = [name_or_path] if isinstance(name_or_path, str | Path) else name_or_path
-    sources = tuple(_locate(name, folder) for name in names)
-    if len(sources) == 1 and (found := _architecture(sources[0])):
-        kind = None if precision is None else parse_precision(precision)
-        workload = _transformer(*found, _device(device, folder), batch, kind, image_size, recipe, context)
-        return (
-            workload.noted(f"{workload.name} has gradient sizes of its own, so like has no effect.")
-            if like
-            else workload
-        )
-    workload = _load(
-        sources,
-        None if like is None else _locate(like, folder),
-        _device(device, folder),
-        batch,
-        None if precision is None else parse_precision(precision),
-        image_size,
-        _device(traced_on, folder),
-    )
-    for key, value in recipe.model_dump(exclude_defaults=True).items():
-        if getattr(workload.sharding, key, None) != value:
-            cause = f"{key} changes a transformer's operations, and the shape of {workload.name} is not known"
-            raise InputError(f"{cause}; name a built-in transformer, or give the model's config.json")
-    return workload
+    given = checked(settings)
+    source = WorkloadSource.of(names, given, device, folder)
+    return source.workload(resolve(given, source.facts(given), given.tp * given.cp * given.pp))
 
 
-def find_architecture(names: Sequence[str], folder: Path = Path()) -> Architecture | None:
-    """Return the shape of a transformer that is given by its name or its config.json."""
-    found = _architecture(_locate(names[0], folder)) if len(names) == 1 else None
-    return found[1] if found else None
+def facts_of(workload: Workload) -> WorkloadFacts:
+    """Return the settings that a workload was recorded or saved with, and how it is already split."""
+    traced, split = workload.traced, workload.sharding
+    defaults: dict[str, object] = {"library": traced.library}
+    if traced.strategy == "fsdp":
+        defaults["strategy"] = "fsdp"
+    stored = checked(defaults | dict(workload.defaults), "the workload's defaults")
+    return WorkloadFacts(stored, split.tp * split.cp * split.pp)
 
 
 @lru_cache(maxsize=256)
@@ -116,27 +143,35 @@ def _architecture(source: str | _File) -> tuple[str, Architecture] | None:
         return (label, read_config(source.path)) if is_config(source.path) else None
     if not (model := architecture_of(source)):
         return None
-    known = (name for name in NAMED if NAMED[name] == model and not source.lower().startswith("mpt"))
+    known = (name for name in NAMED if NAMED[name].architecture == model and not source.lower().startswith("mpt"))
     return next(known, source), model
 
 
 @lru_cache(maxsize=256)
-def _transformer(
-    name: str,
-    model: Architecture,
-    device: Device | None,
-    batch: int | None,
-    precision: Precision | None,
-    image_size: int | None,
-    recipe: Recipe,
-    context: JobContext,
-) -> Workload:
+def _model_facts(source: str | _File, device: Device, image_size: int | None, *, fine_tuned: bool) -> WorkloadFacts:
+    found = _architecture(source)
+    assert found
+    name, model = found
     _check_gpu(name, device)
     if image_size and not model.patch:
         raise InputError(f'"{name}" takes no images; set its length with sequence=512, for example')
-    if image_size:
-        recipe = recipe.model_copy(update={"sequence": (image_size // model.patch) ** 2 + 1})
-    return transformer_workload(name, model, device or catalogue()[DEFAULT_DEVICE], batch, precision, recipe, context)
+    decodes = model.family == "decoder"
+    is_large = decodes and (not model.positions or parameter_count(model) > MOST_SCRIPT_PARAMETERS)
+    work: Literal["decoder", "encoder"] = "encoder" if model.family == "bert" else "decoder"
+    usual = {
+        "framework": usual_framework(is_large_decoder=is_large, fine_tuned=fine_tuned),
+        "precision": usual_precision(work, has_tf32=bool(device.tf32_flops), has_bf16=bool(device.bf16_flops)),
+        "batch": 32 if not decodes else 8 if model.hidden <= 1024 and model.positions else 1,
+    }
+    sequence = (image_size // model.patch) ** 2 + 1 if image_size else model.sequence
+    return WorkloadFacts(checked(usual).changed(sequence=sequence), has_shape=True)
+
+
+@lru_cache(maxsize=256)
+def _transformer(source: str | _File, device: Device, config: JobConfig, domain_gpus: int) -> Workload:
+    found = _architecture(source)
+    assert found
+    return transformer_workload(*found, device, config, domain_gpus)
 
 
 def _check_gpu(name: str, device: Device | None) -> None:
@@ -186,38 +221,26 @@ def _cached_device(name: str, folder: Path, _file: _File | None) -> Device:
 
 
 @lru_cache(maxsize=128)
-def _load(
-    sources: tuple[str | _File, ...],
-    like: str | _File | None,
-    device: Device | None,
-    batch: int | None,
-    precision: Precision | None,
-    image_size: int | None,
-    traced_on: Device | None,
-) -> Workload:
-    if like and all(isinstance(source, str) or is_workload_file(source.path) for source in sources):
-        workload = _load(sources, None, device, batch, precision, image_size, traced_on)
-        return workload.noted(f"{workload.name} has gradient sizes of its own, so like has no effect.")
-    if len(sources) == 1 and isinstance(sources[0], str):
-        return _builtin(sources[0], device or catalogue()[DEFAULT_DEVICE], batch, precision, image_size)
+def _load(source: WorkloadSource, batch: int | None, precision: Precision | None, image_size: int | None) -> Workload:
+    sources, device, like, traced_on = source.parts, source.device, source.like, source.traced_on
+    if like and all(isinstance(part, str) or is_workload_file(part.path) for part in sources):
+        workload = _load(replace(source, like=None), batch, precision, image_size)
+        return workload.noted(f"{workload.name} {_NO_LIKE}")
+    if len(sources) == 1 and isinstance(name := sources[0], str):
+        assert batch and precision
+        _check_gpu(name, device)
+        return cnn_workload(squashed(name), source.gpu, batch, precision, image_size)
     if step := next(filter(None, map(_fake_step, sources)), None):
         if len(sources) > 1 or like or traced_on or device is CPU:
             cause = "it is priced on a GPU at any batch, and takes no other trace, like, traced_on or cpu"
             raise InputError(f"{step.workload.name} is a fake recording: {cause}")
-        return fake_workload(step, device or catalogue()[DEFAULT_DEVICE], batch, precision, image_size)
-    workloads = [_as_it_is(source, like) for source in sources]
+        return fake_workload(step, source.gpu, batch, precision, image_size)
+    workloads = [_as_it_is(part, like) for part in sources]
     workload = workloads[0] if len(workloads) == 1 else interpolate(workloads, batch, image_size)
     if device is CPU and not workload.on_cpu:
         raise InputError(f"{workload.name} was traced on a GPU and cannot be moved to a CPU; trace it on the CPU")
     target = None if device is CPU else device
     return retarget(workload, target, batch=batch, precision=precision, image_size=image_size, traced_on=traced_on)
-
-
-def _builtin(
-    name: str, device: Device, batch: int | None, precision: Precision | None, image_size: int | None
-) -> Workload:
-    _check_gpu(name, device)
-    return cnn_workload(squashed(name), device, batch, precision, image_size)
 
 
 @lru_cache(maxsize=8)
@@ -228,12 +251,10 @@ def _fake_step(source: str | _File) -> FakeStep | None:
 
 @lru_cache(maxsize=32)
 def _as_it_is(source: str | _File, like: str | _File | None) -> Workload:
-    if found := _architecture(source):
-        return _transformer(*found, None, None, None, None, PLAIN, ALONE)
     if isinstance(source, str):
-        return _builtin(source, catalogue()[DEFAULT_DEVICE], None, None, None)
-    if step := _fake_step(source):
-        return fake_workload(step, catalogue()[DEFAULT_DEVICE], None, None, None)
+        return load_workload(source)
+    if _architecture(source) or _fake_step(source):
+        return load_workload(source.path)
     if is_workload_file(source.path):
         return read_workload(source.path)
     from traincast.traces.read import read_trace  # built-in workloads load without the readers' libraries

@@ -4,27 +4,30 @@ Those marked measured are the `rms log` column of `python -m benchmarks.devices`
 """
 
 from traincast.devices.roofline import Roofline
+from traincast.fitted import FITTED
 from traincast.workloads.resize import Growth
 
-LEARNED = 0.17  # measured: another GPU by learned factors
-PRECISION = 0.2  # measured: fp16 from fp32
-BETWEEN_BATCHES = 0.06  # measured
-BETWEEN_IMAGES = 0.11  # measured
-SOFTWARE = 0.25  # measured: built-in CNNs against runs under other software, less the error of another GPU
-UNPINNED = 0.25  # measured: the built-in BERT, from its costs alone, against six published runs, rounded up
-UNMEASURED_KERNELS = 0.2  # kernels of a chip family left out of their fit: median errors of 9 to 28% on three families
+LEARNED = FITTED["error/learned"]
+PRECISION = FITTED["error/precision"]
+BETWEEN_BATCHES = FITTED["error/between-batches"]
+BETWEEN_IMAGES = FITTED["error/between-images"]
+SOFTWARE = FITTED["error/software"]
+UNPINNED = FITTED["error/unpinned"]
+UNMEASURED_KERNELS = FITTED["error/unmeasured-kernels"]
 VARIANT = 0.05  # assumed: between two variants of one GPU, such as its PCIe and SXM boards
 RESIZED = 0.1  # assumed: another batch or image size, from one step with known FLOPs and bytes
 
-_SHEET, _SHEET_TENSOR_CORES = 0.11, 0.24  # measured: another GPU by its data sheet
+_SHEET, _SHEET_TENSOR_CORES = FITTED["error/sheet"], FITTED["error/sheet-tensor-cores"]
 _CHECKED_ARCHITECTURES = ("pascal", "volta", "turing", "ampere")
 _SHEET_UNCHECKED = 0.3  # assumed: the same for any other architecture
-_BATCH_WITHOUT_COSTS, _IMAGE_WITHOUT_COSTS = 0.19, 0.38  # measured: the next size, from one step without shapes
+_BATCH_WITHOUT_COSTS, _IMAGE_WITHOUT_COSTS = FITTED["error/batch-without-costs"], FITTED["error/image-without-costs"]
 
 
 def sheet(target: Roofline) -> float:
     """Return the error of moving to a GPU by its data sheet."""
-    if target.device.architecture not in _CHECKED_ARCHITECTURES and not target.device.factors:
+    if target.device.architecture not in _CHECKED_ARCHITECTURES and not target.device.is_fitted(
+        target.precision, "conv"
+    ):
         return _SHEET_UNCHECKED
     return _SHEET_TENSOR_CORES if target.tensor_flops else _SHEET
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from traincast.devices.op import Op, Precision
-from traincast.devices.roofline import ELEMENT_BYTES
+from traincast.config.choices import Precision
+from traincast.devices.op import ELEMENT_BYTES, FusedAttention, Op, Product
 from traincast.workloads.workload import Exchange, Workload
 
 _HALF_TYPES = ("float16", "bfloat16")
@@ -23,6 +23,7 @@ class Growth:
     pixels: float
     width: float  # bytes of one activation
     patches: bool  # the model cuts images into tokens, so its matrix products grow with the image
+    recast: bool = False  # the precision changes
 
     @classmethod
     def of(cls, workload: Workload, batch: int | None, image_size: int | None, precision: Precision) -> "Growth":
@@ -37,6 +38,7 @@ class Growth:
             width=ELEMENT_BYTES[precision] / ELEMENT_BYTES[workload.precision],
             patches=any(op.kind == "attention" for op in workload.ops)
             or work["matmul"] > _MOSTLY_PRODUCTS * work["conv"],
+            recast=precision != workload.precision,
         )
 
     def apply(self, op: Op) -> Op:
@@ -45,7 +47,15 @@ class Growth:
         # A CNN pools its features to a fixed size before its linear layers.
         size = self.samples * (1.0 if op.kind == "matmul" and not self.patches else self.pixels)
         flops = op.flops and op.flops * size * (self.pixels if op.kind == "attention" else 1.0)
-        return replace(op, flops=flops, bytes=op.bytes * size * (1.0 if op.kind == "copy" else self.width))
+        traffic = op.bytes * size * (1.0 if op.kind == "copy" else self.width)
+        return replace(op, flops=flops, bytes=traffic, shape=op.shape and self._grown(op.shape, size))
+
+    def _grown(self, shape: Product | FusedAttention, size: float) -> Product | FusedAttention:
+        shape = replace(shape, precision=None) if self.recast else shape
+        if isinstance(shape, Product):
+            return replace(shape, **{shape.grows: max(1, round(getattr(shape, shape.grows) * size))})
+        queries, keys = (max(1, round(tokens * self.pixels)) for tokens in (shape.queries, shape.keys))
+        return replace(shape, batch=shape.batch * self.samples, queries=queries, keys=keys)
 
 
 def resize(workload: Workload, batch: int | None, image_size: int | None, precision: Precision) -> Workload:

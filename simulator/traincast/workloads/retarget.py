@@ -1,8 +1,8 @@
 """A step on another GPU, or at another batch, image size or precision, operation by operation.
 
-Each measured time is multiplied by the data-sheet model's ratio between the new settings and the old. Where either GPU
-was measured against others, learned factors replace that part of the ratio. Host time stays as it is. A step with no
-GPU times (a CPU trace, an analytic model) is projected from its FLOPs and bytes alone.
+Each measured time is multiplied by the ratio of the operation's prices at the new settings and the old. Where
+either GPU was measured against others, learned factors replace that part of the ratio. Host time stays as it is. A step
+with no GPU times (a CPU trace, a fake recording) is projected from its prices alone.
 """
 
 from collections.abc import Sequence
@@ -11,9 +11,12 @@ from math import hypot
 
 from msgspec.structs import replace
 
-from traincast.devices.catalogue import Device, catalogue, match_device, model_of
-from traincast.devices.op import Op, Precision
-from traincast.devices.roofline import ARITHMETIC, LAUNCH_S, Roofline
+from traincast.config.choices import Precision
+from traincast.devices.catalogue import catalogue, match_device, model_of
+from traincast.devices.device import Device
+from traincast.devices.op import Op
+from traincast.devices.price import Pricer
+from traincast.devices.roofline import ARITHMETIC, LAUNCH_S
 from traincast.errors import InputError
 from traincast.workloads import projection_error
 from traincast.workloads.device_pairs import HUB, DevicePairs, class_of, factors_at, measured_pairs
@@ -26,7 +29,7 @@ _TENSORS_PER_LAUNCH = 36  # of an optimiser's multi-tensor kernel: PyTorch's Mul
 # A CPU's ratio of arithmetic to memory speed; only ratios between batch sizes are taken from it.
 CPU = Device("cpu", "cpu", 0, memory_bandwidth=20e9, fp32_flops=200e9)
 
-Settings = tuple[int | None, int | None, Precision]  # batch, image size, precision
+Sizes = tuple[int | None, int | None, Precision]  # batch, image size, precision
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ def retarget(
     if source is None and not workload.on_cpu:
         notes.append(f'"{workload.device}" is not in the device catalogue, so it is taken to scale as a {HUB} does.')
     source = source or (CPU if workload.on_cpu else catalogue()[HUB])
-    before, after = Roofline(source, workload.precision), Roofline(device or source, settings[2])
+    before, after = Pricer(source, workload.precision), Pricer(device or source, settings[2])
     growth = Growth.of(workload, *settings)
     old = [_costed(op, before) for op in workload.ops]
     new = [growth.apply(op) for op in old]
@@ -105,7 +108,7 @@ def retarget(
     return _explained(moved, after.device, f"{workload.provenance.source.rstrip('.')}; {move}.", hypot(*errors), notes)
 
 
-def project(workload: Workload, device: Device, settings: Settings, origin: str | None = None) -> Workload:
+def project(workload: Workload, device: Device, settings: Sizes, origin: str | None = None) -> Workload:
     """Return the workload on a GPU from its FLOPs and bytes alone. Raises InputError if too few are known.
 
     `origin` says what the workload is, in place of its own provenance.
@@ -118,7 +121,7 @@ def project(workload: Workload, device: Device, settings: Settings, origin: str 
             f'has no recorded shapes; record it with "traincast trace"{remedy}'
         )
     resized = resize(workload, *settings)
-    after = Roofline(device, settings[2])
+    after = Pricer(device, settings[2])
     seconds = [_projected_seconds(op, after) for op in resized.ops]
     notes = []
     if guessed:  # operators of unknown cost speed up as the known ones do
@@ -178,11 +181,11 @@ def is_kernel(op: Op) -> bool:
     return op.kind != "host" and op.bytes is not None and bool(op.kind != "other" or op.bytes or op.fixed_bytes)
 
 
-def _projected_seconds(op: Op, roofline: Roofline) -> float:
+def _projected_seconds(op: Op, pricer: Pricer) -> float:
     """On a GPU, an optimiser updates many tensors in each kernel, so they share its floor and its launch."""
     if not is_kernel(op):
         return 0.0
-    return roofline.seconds(op) - (roofline.floor_seconds(op.kind) if op.phase == "optimizer" else 0.0)
+    return pricer.seconds(op) - (pricer.floor_seconds(op.kind) if op.phase == "optimizer" else 0.0)
 
 
 def _launch_seconds(op: Op) -> float:
@@ -198,18 +201,18 @@ def _uncosted_share(workload: Workload) -> float:
     return sum(op.seconds for op in workload.ops if _is_uncosted(op)) / total if total else 0.0
 
 
-def _costed(op: Op, roofline: Roofline) -> Op:
+def _costed(op: Op, pricer: Pricer) -> Op:
     """Give an operation without recorded costs those that would explain its time."""
     if not _is_uncosted(op):
         return op
-    intensity = _TYPICAL_INTENSITY / roofline.element_bytes if op.kind in ARITHMETIC else 0.0
-    work_s = max(0.0, op.seconds - roofline.floor_seconds(op.kind))
-    traffic = work_s / roofline.work_seconds(op.kind, intensity, 1.0)
+    intensity = _TYPICAL_INTENSITY / pricer.element_bytes if op.kind in ARITHMETIC else 0.0
+    work_s = max(0.0, op.seconds - pricer.floor_seconds(op.kind))
+    traffic = work_s / pricer.work_seconds(op.kind, intensity, 1.0)
     return replace(op, flops=traffic * intensity, bytes=traffic, fixed_bytes=0.0)
 
 
 def _with_measurements(
-    ops: Sequence[Op], seconds: list[float], source: Device | None, after: Roofline, pairs: DevicePairs
+    ops: Sequence[Op], seconds: list[float], source: Device | None, after: Pricer, pairs: DevicePairs
 ) -> _Route:
     """Correct data-sheet times by how far the two GPUs' measured ratio, in fp32, is from their data sheets' ratio."""
     measured = {name for pair in pairs for name in pair}
@@ -218,8 +221,8 @@ def _with_measurements(
     if (start, end) not in pairs:
         name = "the data-sheet model" + (" and the device's fitted factors" if after.device.factors else "")
         return _Route(seconds, name, projection_error.sheet(after))
-    first, second = (Roofline(catalogue()[name], "fp32") for name in (start, end))
-    widen = Growth(samples=1.0, pixels=1.0, width=4 / after.element_bytes, patches=False)
+    first, second = (Pricer(catalogue()[name], "fp32") for name in (start, end))
+    widen = Growth(samples=1.0, pixels=1.0, width=4 / after.element_bytes, patches=False, recast=True)
     wide = [widen.apply(op) for op in ops]
     on_first = [s * first.seconds(w) / after.seconds(op) for op, w, s in zip(ops, wide, seconds, strict=True)]
     factors = factors_at(pairs[start, end], sum(s for op, s in zip(ops, on_first, strict=True) if op.kind != "host"))
@@ -245,7 +248,7 @@ def _explained(moved: Workload, device: Device, source: str, error: float, notes
     if precision != "fp32" and not moved.on_cpu and getattr(device, f"{precision}_flops") is None:
         instead = "16-bit" if precision == "fp8" and device.fp16_flops else "fp32"
         notes.append(f"{device.name} has no fast {precision} arithmetic, so it computes at its {instead} rate.")
-    if precision == "fp32" and Roofline(device, "tf32").tensor_flops and any(op.kind == "conv" for op in moved.ops):
+    if precision == "fp32" and Pricer(device, "tf32").tensor_flops and any(op.kind == "conv" for op in moved.ops):
         notes.append(f"fp32 leaves {device.name}'s tensor cores idle; PyTorch's default for convolutions is tf32.")
     all_notes = tuple(dict.fromkeys((*old.notes, *notes)))
     return replace(moved, provenance=Provenance("projected", source, all_notes, hypot(old.error, error)))

@@ -19,12 +19,9 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta
 from msgspec.structs import replace
 
-from traincast.devices.op import Amount, Op, Precision, Record
+from traincast.config.choices import Precision
+from traincast.devices.op import Amount, Axis, Op, Operation, Record
 
-Operation = Literal["all-reduce", "reduce-scatter", "all-gather", "broadcast", "all-to-all", "send-receive"]
-# The groups of ranks that a collective can span. `dp` is all ranks that hold the same dense weights, so it includes
-# the context-parallel ones; `expert_dp` is all that hold the same experts.
-Axis = Literal["world", "tp", "cp", "ep", "expert_tp", "pp", "dp", "expert_dp"]
 Basis = Literal["measured", "calibrated", "projected"]  # strongest first
 
 UNNAMED_GPU = "unknown GPU"  # the device of a trace that names none

@@ -14,7 +14,7 @@ from traincast.workloads.workload import Workload
 
 DATA = Path(__file__).parent / "data"
 FORMAT = "traincast-workload"
-VERSION = 2  # version 1 has no blocks, axes, frozen weights or defaults, and reads as it is
+VERSION = 3  # earlier ones read as they are: 2 has no shapes, and 1 no blocks, axes, frozen weights or defaults
 MAX_WORKLOAD_BYTES = 256 * MIB  # after decompression
 
 _MARK = f'"{FORMAT}"'

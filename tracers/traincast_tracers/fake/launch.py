@@ -28,17 +28,15 @@ def run_fake(command: list[str], settings: Settings, *, protected: bool, network
 
     Raises UsageError if it cannot be started or walled in, or if no recording could be kept.
     """
+    check_fake_folder(folder := Path(settings.output).absolute())
     check_command(command)
     if read_launch(os.environ).rank:  # rank 0 records for all
         return 0
-    folder, start = Path(settings.output).absolute(), []
     environment = dict(os.environ)
-    if protected:
-        start = wall(_likely_written(command), network=network)
+    start = wall(_likely_written(command), network=network) if protected else []
     if protected and not network:
         kept = {name: value for name, value in environment.items() if not name.startswith(_LAUNCHER_CONTACTS)}
         environment = (kept if read_launch(os.environ).launcher != "none" else environment) | _OFFLINE
-    check_fake_folder(folder)
     with tempfile.TemporaryDirectory(prefix="traincast-") as outlet:
         if protected:
             start += ["--bind", outlet, _OUTLET, "--chdir", str(Path.cwd()), "--"]
@@ -61,8 +59,8 @@ def _likely_written(command: list[str]) -> list[Path]:
 
 
 def _run(command: list[str], environment: dict[str, str]) -> int:
-    """Run the command to its end, passing signals on to it, and return its status as a shell would."""
+    """Run the command to its end, which a signal to this process brings on, and return its status as a shell would."""
     with subprocess.Popen(command, env=environment) as process:
         for number in (signal.SIGTERM, signal.SIGINT, *([signal.SIGHUP] if sys.platform != "win32" else [])):
-            signal.signal(number, lambda received, _: process.send_signal(received))
+            signal.signal(number, lambda *_: process.terminate())
     return process.returncode if process.returncode >= 0 else 128 - process.returncode

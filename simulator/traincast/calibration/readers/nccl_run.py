@@ -9,10 +9,10 @@ from statistics import median
 
 from traincast.calibration.evidence import TRAINING_BYTES, Evidence, HealthFinding, RunSetup, SizeSweep
 from traincast.calibration.readers.nccl_debug import setup_of, uneven_nics
-from traincast.collectives.communicator import LibraryName
+from traincast.config.choices import LibraryName
+from traincast.devices.op import Operation
 from traincast.errors import InputError
 from traincast.traces.bus import bus_factor
-from traincast.workloads.workload import Operation
 
 AGREEMENT = 1.1  # a row's two times are averaged if this close; otherwise something disturbed the longer
 PRECISE_BYTES_PER_S = 0.5e9  # from here up, a bandwidth printed to two decimals is good to 1%

@@ -10,7 +10,7 @@ from dataclasses import replace
 from traincast.calibration.evidence import MAX_ROWS, Evidence, figure
 from traincast.calibration.readers.nccl_debug import VARIABLE
 from traincast.calibration.readers.nccl_run import PRECISE_BYTES_PER_S, NcclRun, RankPlace, ResultRow
-from traincast.collectives.communicator import LibraryName
+from traincast.config.choices import LibraryName
 from traincast.errors import InputError
 from traincast.units import counted
 

@@ -6,8 +6,8 @@ Their output names no hosts, so a test between two ranks is taken to cross the n
 import re
 
 from traincast.calibration.evidence import MAX_ROWS, Evidence, LinkTest, SizeSweep, figure
+from traincast.devices.op import Operation
 from traincast.errors import InputError
-from traincast.workloads.workload import Operation
 
 _TITLE = re.compile(r"#\s*OSU (?:MPI|NCCL)\S* (.{1,80}?) Test")
 _ROW = re.compile(r"\s*(\d{1,15})\s+([-+]?[\d.]+(?:e[-+]?\d+)?|-?nan|-?inf)(?:\s|$)")

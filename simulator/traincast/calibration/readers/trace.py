@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from traincast.calibration.evidence import Evidence, RunSetup, SizeSweep
-from traincast.collectives.communicator import LibraryName
+from traincast.config.choices import LibraryName
+from traincast.devices.op import Operation
 from traincast.errors import InputError
 from traincast.traces.trace import Collective, Trace
-from traincast.workloads.workload import Operation
 
 
 def from_trace(trace: Trace) -> Evidence:

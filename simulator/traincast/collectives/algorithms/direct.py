@@ -6,9 +6,9 @@ import numpy as np
 
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group, over_nics
+from traincast.devices.op import Operation
 from traincast.network.node import NodeGraph
 from traincast.network.traffic import AllToAll, Flow, PointToPoint, Traffic
-from traincast.workloads.workload import Operation
 
 # Peers that a rank talks to at once in an all-to-all; each further round costs a hop. An assumption.
 PEERS_AT_ONCE = 16

@@ -8,9 +8,9 @@ import numpy as np
 
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group
+from traincast.devices.op import Operation
 from traincast.network.node import NodeGraph
 from traincast.network.traffic import IntraNode, Ints
-from traincast.workloads.workload import Operation
 
 
 def halving_doubling(operation: Operation, group: Group, node_graph: NodeGraph) -> list[Round]:

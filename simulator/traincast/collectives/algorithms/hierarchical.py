@@ -5,8 +5,8 @@ from dataclasses import replace
 from traincast.collectives.algorithms.ring import ring
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group
+from traincast.devices.op import Operation
 from traincast.network.node import NodeGraph
-from traincast.workloads.workload import Operation
 
 
 def hierarchical(operation: Operation, group: Group, node_graph: NodeGraph) -> list[Round]:

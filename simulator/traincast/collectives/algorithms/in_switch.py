@@ -5,10 +5,10 @@ import math
 from traincast.collectives.algorithms import tree
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group
+from traincast.devices.op import Operation
 from traincast.errors import InputError
 from traincast.network.node import NodeGraph
 from traincast.network.traffic import NVSWITCH, Flow, InSwitchReduce, Traffic
-from traincast.workloads.workload import Operation
 
 
 def has_nvls(group: Group, node_graph: NodeGraph) -> bool:

@@ -10,10 +10,10 @@ import numpy as np
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.algorithms.tree import heads
 from traincast.collectives.group import Group
+from traincast.devices.op import Operation
 from traincast.errors import InputError
 from traincast.network.node import NodeGraph
 from traincast.network.traffic import Traffic
-from traincast.workloads.workload import Operation
 
 
 def pat(operation: Operation, group: Group, node_graph: NodeGraph) -> list[Round]:

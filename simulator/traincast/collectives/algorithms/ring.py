@@ -4,9 +4,9 @@ import numpy as np
 
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group, channels
+from traincast.devices.op import Operation
 from traincast.network.node import NodeGraph
 from traincast.network.traffic import Flow, Ints
-from traincast.workloads.workload import Operation
 
 
 def ring(operation: Operation, group: Group, node_graph: NodeGraph, part: float = 1.0) -> list[Round]:

@@ -6,9 +6,9 @@ import numpy as np
 
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group, channels
+from traincast.devices.op import Operation
 from traincast.network.node import NodeGraph
 from traincast.network.traffic import Flow, Ints, Traffic
-from traincast.workloads.workload import Operation
 
 
 def tree(operation: Operation, group: Group, node_graph: NodeGraph) -> list[Round]:

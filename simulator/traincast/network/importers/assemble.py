@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from traincast.devices.catalogue import Device, load_device
+from traincast.devices.catalogue import load_device
+from traincast.devices.device import Device
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.files.schema import validate

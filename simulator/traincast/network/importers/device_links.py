@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import combinations
 from typing import Any
 
-from traincast.devices.catalogue import Device
+from traincast.devices.device import Device
 from traincast.errors import InputError
 from traincast.network.generations import Generation, generation_of
 from traincast.network.importers.facts import WARNING, Lanes, NodeFacts, components, some

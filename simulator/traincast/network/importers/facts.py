@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from traincast.devices.catalogue import Device
+from traincast.devices.device import Device
 from traincast.network.topology import PcieSwitch
 
 Lanes = tuple[tuple[int, ...], ...]

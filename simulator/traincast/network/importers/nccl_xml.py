@@ -6,7 +6,8 @@ It is read as NCCL's src/graph/topo.cc reads it, except that nested PCIe switche
 import re
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
-from traincast.devices.catalogue import Device, catalogue
+from traincast.devices.catalogue import catalogue
+from traincast.devices.device import Device
 from traincast.errors import InputError
 from traincast.network.importers.facts import NOT_USED, WARNING, Lanes, NodeFacts, PcieSlot, some
 from traincast.network.importers.nccl_nics import link_of, nics_in

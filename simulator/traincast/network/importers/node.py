@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import fields, replace
 from typing import Any
 
-from traincast.devices.catalogue import Device
+from traincast.devices.device import Device
 from traincast.errors import InputError
 from traincast.network.generations import generation_of
 from traincast.network.importers.device_links import generation_shown, link_keys

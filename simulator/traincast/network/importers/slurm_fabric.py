@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from traincast.config.settings import MAX_NODES
 from traincast.errors import InputError
 from traincast.network.hostlist import expand_hosts
 from traincast.network.importers.facts import NOT_USED, Cable, FabricFacts, Trunk, some
-from traincast.network.topology import MAX_NODES
 
 _ROOT = "root (assumed)"
 _MAX_LISTED = 4 * MAX_NODES  # scontrol lists each host again under every switch above it

@@ -9,10 +9,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from traincast.config.settings import MAX_NODES
 from traincast.errors import InputError
 from traincast.network.hostlist import expand_hosts
 from traincast.network.shapes.fabric import Fabric, flow_hash, is_few, with_collisions
-from traincast.network.topology import MAX_NODES, Network, Topology
+from traincast.network.topology import Network, Topology
 from traincast.network.traffic import AllToAll, Floats, Flow, Ints, PointToPoint, tally
 
 MAX_SWITCHES = 2048

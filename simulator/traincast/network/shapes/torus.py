@@ -8,9 +8,10 @@ from math import prod
 
 import numpy as np
 
+from traincast.config.settings import MAX_NODES
 from traincast.errors import InputError
 from traincast.network.shapes.fabric import Fabric
-from traincast.network.topology import MAX_NODES, Topology
+from traincast.network.topology import Topology
 from traincast.network.traffic import AllToAll, Floats, Ints, PointToPoint, tally
 
 

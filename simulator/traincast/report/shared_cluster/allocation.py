@@ -69,7 +69,10 @@ def allocation_report(study: PolicyComparison) -> Report:
             for metric in list(dict.fromkeys(curve.metric for curve in curves))[:MAX_LISTED]
         ),
         *rests_on(
-            topology, [case.sized(global_batch=None).workload() for case in workloads], study.predictions, _model(study)
+            topology,
+            [case.changed(global_batch=None).workload() for case in workloads],
+            study.predictions,
+            _model(study),
         ),
     ]
     means = [

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from traincast.network.traffic import Floats
-from traincast.predict.cost import format_money
+from traincast.report.narrator import Narrator
 from traincast.report.sweeps.against_measured import agreement
 from traincast.report.wording import chance_words, listed, range_words, share_near, than, times_as_fast, times_as_much
 from traincast.studies.decision.decide import Decision
-from traincast.studies.decision.rule import NEAR_BEST, TIE, geometric_mean
+from traincast.studies.decision.rule import NEAR_BEST, TIE
 from traincast.studies.decision.size import Reach
 from traincast.studies.sweeps.scaling import Findings, Scaling
-from traincast.units import counted, format_bit_rate
+from traincast.units import counted
 
 NOTHING_FITS = "At no size tried does it fit in a GPU's memory."
-NOTABLE_PLACEMENT = 1.05  # a step this many times as long
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Answer:
             only = f"Choose {self.findings.chosen.name}: {self._unfit()} " if self.findings.unfit else ""
             return only + self._size_advice()
         first = self._priced(decision) if decision.rule.per_hour is not None else self._unpriced(decision)
-        second = self._placement_risk(decision, reversing=True) or self._much_faster(decision)
+        second = self.narrator.placement_risk(reversing=True) or self.narrator.much_faster()
         return f"{first} {second}" if second else first
 
     def reasons(self) -> list[str]:
@@ -83,29 +82,19 @@ class Answer:
     def _nodes(self, workload: int) -> int:
         return int(self.findings.chosen.rows[workload]["nodes"])
 
-    def _widest(self, seconds: Floats, option: int, other: int) -> tuple[int, float]:
-        """Return the workload on which two options differ most, and how many times as fast the first is there."""
-        speeds = seconds[other] / seconds[option]
-        at = int(np.abs(np.log(speeds)).argmax())
-        return at, float(speeds[at])
-
-    def _speed(self, seconds: Floats, option: int, other: int) -> str:
-        at, ratio = self._widest(seconds, option, other)
-        who = listed(self.findings.workloads) if abs(ratio - 1) < TIE else self.findings.workloads[at]
-        verb = "train" if abs(ratio - 1) < TIE and self.findings.workloads[1:] else "trains"
-        return f"{who} {verb} {times_as_fast(ratio)}"
-
-    def price(self, option: int) -> float:
-        """Return what an option costs to buy, or to rent for an hour."""
-        key = "purchase_cost" if self.experiment.pricing == "buy" else "cost_per_hour"
-        return float(self.findings.options[option].rows[0][key])
+    @cached_property
+    def narrator(self) -> Narrator:
+        decision = self.findings.decision
+        assert decision
+        names = [option.name for option in decision.options]
+        return Narrator(decision, names, self.findings.workloads, self.experiment.currency)
 
     def _priced(self, decision: Decision) -> str:
         winner, names = decision.winner, [option.name for option in decision.options]
-        cheapest = min(range(len(names)), key=lambda at: (self.price(at), at != decision.runner_up))
-        other = cheapest if self.price(cheapest) < self.price(winner) else decision.runner_up
-        ratio, speed = self.price(winner) / self.price(other), self._speed(decision.seconds, winner, other)
-        size = counted(self._nodes(self._widest(decision.seconds, winner, other)[0]), "node")
+        cheapest = min(range(len(names)), key=lambda at: (self.narrator.price(at), at != decision.runner_up))
+        other = cheapest if self.narrator.price(cheapest) < self.narrator.price(winner) else decision.runner_up
+        ratio, speed = self.narrator.price(winner) / self.narrator.price(other), self.narrator.speed(winner, other)
+        size = counted(self._nodes(self.narrator.widest(decision.seconds, winner, other)[0]), "node")
         if abs(ratio - 1) < 0.005:
             tied = self._tied(decision)
             return tied or f"Choose {names[winner]}: for the same money, {than(speed)} with {names[other]} on {size}."
@@ -116,8 +105,8 @@ class Answer:
 
     def _unpriced(self, decision: Decision) -> str:
         winner, other, names = decision.winner, decision.runner_up, [option.name for option in decision.options]
-        size = counted(self._nodes(self._widest(decision.seconds, winner, other)[0]), "node")
-        speed = f"{than(self._speed(decision.seconds, winner, other))} with {names[other]}"
+        size = counted(self._nodes(self.narrator.widest(decision.seconds, winner, other)[0]), "node")
+        speed = f"{than(self.narrator.speed(winner, other))} with {names[other]}"
         grades = decision.rule.grades
         if grades is None:
             return self._tied(decision) or f"Choose {names[winner]}: on {size} {speed}, the next best."
@@ -139,83 +128,15 @@ class Answer:
         size = counted(self._nodes(0), "node")
         return f"Take {listed(names, 'or')}: on {size} they tie, within {TIE:.0%} of one another."
 
-    def _much_faster(self, decision: Decision) -> str:
-        if (faster := decision.much_faster) is None or decision.rule.per_hour is None:
-            return ""
-        costs = geometric_mean(decision.seconds * decision.rule.per_hour)
-        money = times_as_much(costs[faster] / costs[decision.winner])
-        speed = self._speed(decision.seconds, faster, decision.winner)
-        return f"If time matters, take {decision.options[faster].name}: training costs {money}, and {speed}."
-
-    def _placement_risk(self, decision: Decision, *, reversing: bool = False) -> str:
-        """With `reversing`, only a risk that would change the winner."""
-        if not decision.placements:
-            return ""
-        winner, name = decision.winner, decision.options[decision.winner].name
-        placement, seconds = max(decision.placements.items(), key=lambda one: decision.rule.regrets(one[1])[winner])
-        if not decision.rule.wins(seconds)[winner]:
-            other = decision.rule.pick(seconds)
-            at = int((seconds[winner] / seconds[other]).argmax())
-            own, rivals = (seconds[one, at] / decision.seconds[one, at] for one in (winner, other))
-            if own < NOTABLE_PLACEMENT:  # the other gains, as when the study scatters the nodes and this packs them
-                return f"But if the nodes are {placement}, {decision.options[other].name} wins."
-            step = f"a step of {self.findings.workloads[at]} on {name} takes {own:.2g} times as long"
-            slowed = f"{rivals:.2g} times as long" if rivals >= NOTABLE_PLACEMENT else "no slower"
-            return f"But if the nodes are {placement}, {step}, and {decision.options[other].name} ({slowed}) wins."
-        if reversing:
-            return ""
-        worst = max(float((one[winner] / decision.seconds[winner]).max()) for one in decision.placements.values())
-        cost = f", although its step is then up to {worst:.2g} times as long" if worst >= NOTABLE_PLACEMENT else ""
-        return f"It wins whether its nodes are packed or scattered, with or without ECMP{cost}."
-
     def _choice_reasons(self, decision: Decision) -> Iterator[str]:
-        winner, names, rule = decision.winner, [option.name for option in decision.options], decision.rule
-        best = "the fastest" if rule.per_hour is None else "the cheapest way to train"
-        chance = chance_words(decision.chances[winner])
-        yield f"The chance that {names[winner]} really is {best}, or within {rule.tolerance:.0%} of it, is {chance}."
-        regrets = rule.regrets(decision.seconds)
-        close = [names[at] for at in np.flatnonzero(np.abs(regrets / regrets[winner] - 1) < TIE) if at != winner]
-        if close and not self._tied(decision):
-            measure = "speed" if rule.per_hour is None else "cost"
-            yield f"In {measure} it ties with {listed(close)}, within {TIE:.0%}."
-        yield self._ends(decision)
-        yield self._break_even(decision)
-        yield self._placement_risk(decision)
-        yield self._much_faster(decision)
+        winner, narrator = decision.winner, self.narrator
+        yield from (line for line in narrator.sureness() if not (self._tied(decision) and line == narrator.ties()))
+        yield narrator.much_faster()
         yield self._other_winners(decision)
         batch, other = (decision.options[at].rows[0]["global_batch"] or 0 for at in (winner, decision.runner_up))
         if batch > other > 0:
-            sizes = f"{batch:,.0f} against {other:,.0f} with {names[decision.runner_up]}"
+            sizes = f"{batch:,.0f} against {other:,.0f} with {narrator.names[decision.runner_up]}"
             yield f"Its global batch is larger, {sizes}, and may need more samples to converge."
-
-    def _ends(self, decision: Decision) -> str:
-        if not (unknown := decision.unknown):
-            return ""
-        names, winner, other = [option.name for option in decision.options], decision.winner, decision.runner_up
-        low, high = decision.ends
-        if low.winner != winner or high.winner != winner:
-            ends = f"At the low end the choice is {names[low.winner]}, and at the high end {names[high.winner]}"
-            return f"It depends on {range_words(unknown)}. {ends}. To settle it, {unknown.remedy}."
-        at, _ = self._widest(decision.seconds, winner, other)
-        first, second = (times_as_fast(end.seconds[other, at] / end.seconds[winner, at]) for end in decision.ends)
-        if first == second:
-            return ""
-        return (
-            f"The main unknown is {range_words(unknown)}. The choice holds at both ends: against {names[other]}, "
-            f"{self.findings.workloads[at]} trains {first} at the low end and {second} at the high end."
-        )
-
-    def _break_even(self, decision: Decision) -> str:
-        option, limits = decision.options[decision.winner], []
-        if (price := decision.break_even_price) and self.price(decision.winner) != self.price(decision.runner_up):
-            now = self.price(decision.winner) / option.requests[0].case.job().allocation.node_count
-            unit = "with its share of the network" if self.experiment.pricing == "buy" else "an hour"
-            amounts = [format_money(amount, self.experiment.currency) for amount in (price, now)]
-            limits.append(f"a node costs less than {amounts[0]} {unit} (now {amounts[1]})")
-        if share := decision.break_even_bandwidth:
-            line_rate = option.requests[0].case.topology.network.link.bandwidth
-            limits.append(f"its links reach {share:.0%} of what {format_bit_rate(line_rate)} is expected to give")
-        return f"It stays the choice while {', and while '.join(limits)}." if limits else ""
 
     def _other_winners(self, decision: Decision) -> str:
         """Return the workloads that alone would get another answer."""

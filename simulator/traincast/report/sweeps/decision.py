@@ -101,7 +101,7 @@ def options_table(answer: Answer, decision: Decision) -> TableBlock:
         option, cells = decision.options[at], {}
         if decision.rule.per_hour is not None:
             title = "To buy" if answer.experiment.pricing == "buy" else "Rent an hour"
-            cells[title] = format_money(answer.price(at), answer.experiment.currency)
+            cells[title] = format_money(answer.narrator.price(at), answer.experiment.currency)
         cells |= _cells(answer, [_outcome(row, answer) for row in option.rows])
         lines.append(
             (

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
+from traincast.engine.program import DEVICE
 from traincast.engine.simulate import Result
 from traincast.export.chrome_trace import step_window
 from traincast.predict.prediction import Prediction
 from traincast.report.page import Block, Chart, Heading, TableBlock, Text
 from traincast.report.sweeps.step_charts import Bar, bars_chart, timeline_chart
 from traincast.report.theme import ACTIVITIES, INK, figure, series_colour
-from traincast.strategies.program import DEVICE
 from traincast.studies.sweeps.step_detail import StepDetail
 from traincast.units import format_bytes, format_seconds
 

@@ -10,13 +10,14 @@ import pandas as pd
 from traincast.predict.cost import format_money
 from traincast.report.assumptions import record_of
 from traincast.report.layouts import layout_name
+from traincast.report.narrator import Narrator
 from traincast.report.outputs import Report
 from traincast.report.page import Block, Bullets, Chart, Heading, TableBlock, Text
 from traincast.report.sweeps.assumptions import assumptions, results, topologies, trust, warnings
 from traincast.report.sweeps.step_charts import breakdown_chart
 from traincast.report.theme import INK, MUTED, SYMBOLS, figure, log_axis, plain, series_colour
-from traincast.report.wording import chance_words, listed, range_words, share_near, times_as_fast, times_as_much
-from traincast.studies.decision.rule import NEAR_BEST, TIE
+from traincast.report.wording import chance_words, listed, share_near, times_as_fast, times_as_much
+from traincast.studies.decision.rule import TIE
 from traincast.studies.plan.study import Choice, Plan, overshoots
 from traincast.studies.sweeps.scaling import grouped, name_of
 from traincast.studies.sweeps.sweep import Sweep
@@ -98,27 +99,9 @@ def _sureness(plan: Plan, sweep: Sweep, choice: Choice) -> Iterator[str]:
     if not (decision := choice.decision):
         return
     best, rival, *_ = choice.compared
+    yield f"On other hardware, {_against(sweep, rival, best)}."
     names = [_name(sweep, row, short=True) for row in choice.compared]
-    if decision.rule.wins(decision.seconds)[1]:
-        yield f"It ties on cost with other hardware: {_against(sweep, rival, best)}."
-        return
-    words = f"On other hardware, {_against(sweep, rival, best)}. "
-    words += f"The chance that the recommended plan really is the cheapest is {chance_words(decision.chances[0])}"
-    if price := decision.break_even_price:
-        money = f"{format_money(price, plan.currency)}{' an hour' if plan.pricing == 'rent' else ' with its network'}"
-        words += f", and it stays so while a node costs less than {money}"
-    yield f"{words}."
-    ends = zip(("low", "high"), decision.ends, strict=False)
-    if decision.unknown and (
-        reversed_ := [f"at the {end} end {names[one.winner]} wins" for end, one in ends if one.winner]
-    ):
-        settled = f"To settle it, {decision.unknown.remedy}."
-        yield f"It depends on {range_words(decision.unknown)}: {listed(reversed_)}. {settled}"
-    for placement, seconds in decision.placements.items():
-        if (slower := float(seconds[0, 0] / decision.seconds[0, 0])) > 1 + NEAR_BEST:
-            winner = decision.rule.pick(seconds)
-            instead = f", and {names[winner]} wins" if winner else ""
-            yield f"If its nodes are {placement}, training takes {slower:.2f} times as long{instead}."
+    yield from Narrator(decision, names, [sweep.grid.entries[0].name], plan.currency).sureness()
 
 
 def _cheapest(rows: pd.DataFrame) -> int:
@@ -176,11 +159,11 @@ def _name(sweep: Sweep, row: int, *, short: bool = False) -> str:
     """Return the machines, the swept keys, and unless `short` the layout that the search chose."""
     point, case = sweep.points[row], sweep.points[row].case
     swept = [key for key in sweep.grid.axes if key not in ("nodes", "topology") and point.labels[key] != "default"]
-    words = f"{case.size.nodes:,} x {case.topology.name}"
+    words = f"{case.settings.nodes:,} x {case.topology.name}"
     if swept:
         words += f", {name_of(swept, [point.labels[key] for key in swept])}"
     searched = point.labels.keys() - {"workload", *sweep.grid.axes}
-    return f"{words} with {layout_name(case.job(), case.size.recompute)}" if searched and not short else words
+    return f"{words} with {layout_name(case.job())}" if searched and not short else words
 
 
 def _misses(plan: Plan, sweep: Sweep, row: int) -> str:

@@ -50,7 +50,7 @@ def scaling_report(experiment: Scaling, sweep: Sweep, findings: Findings) -> Rep
         blocks.append(_filtered(sweep, keys, facets, colours, experiment.min_efficiency))
     else:
         blocks.append(Dropdown("Show", {name: _details(answer, sweep, own, colours) for name, own in facets.items()}))
-    strong = any(point.case.size.global_batch for point in sweep.points)
+    strong = any(point.case.settings.global_batch for point in sweep.points)
     kind = "Strong scaling: the global batch is fixed" if strong else "Weak scaling: each GPU keeps its batch"
     meaning = "100% efficiency means that N GPUs train N times as fast as one"
     if any(one.prediction and one.prediction.baseline_devices > 1 for one in findings.steps.values()):
@@ -129,7 +129,7 @@ def _traces(
     perfect = rows[column] / rows["efficiency"] if has_rate else rows[column] * rows["efficiency"] * scale
     ideal = perfect.groupby(rows["nodes"]).agg("max" if has_rate else "min")
     measured, sizes = _measured(sweep, keys, rows), ideal.index.tolist()
-    strong = "strong_" if sweep.points[rows.index[0]].case.size.global_batch else ""
+    strong = "strong_" if sweep.points[rows.index[0]].case.settings.global_batch else ""
     speed += [guide("ideal", sizes, ideal.tolist()), *measured_points(measured, column, scale)]
     efficiency += [guide(f"{floor:.0%}", sizes, [100 * floor] * len(sizes))]
     return speed, efficiency + measured_points(measured, f"{strong}efficiency", 100)

@@ -28,8 +28,5 @@ def round_robin(chunk: int, stages: int) -> int:
 @dataclass(frozen=True)
 class Schedule:
     passes: Callable[[Pipeline, int], list[Pass]]  # of a stage; raises InputError for a pipeline that it cannot run
-    virtual_stages: int = 1  # by default
-    any_virtual_stages: bool = False
     stage_of: Callable[[int, int], int] = round_robin  # a chunk's stage, given the number of stages
-    splits_backward: bool = False  # `backward` gives only the input's gradient, and `weights` the rest
     flushes: bool = True  # all stages finish a step before any starts the next

@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
+from traincast.config.settings import Settings
 from traincast.errors import InputError
-from traincast.predict.case import JobSpec
 from traincast.predict.request import Request
 from traincast.strategies.buckets import BUCKET_BYTES
 from traincast.strategies.job import Job
-from traincast.strategies.table import Settings
 from traincast.studies.decision.rule import TIE
 from traincast.studies.decision.what_if import changed, speed_of
 from traincast.units import MIB, counted
@@ -41,28 +40,28 @@ def single_changes(request: Request, skip: Collection[str] = ()) -> list[Change]
 
 def _candidates(request: Request) -> Iterator[tuple[str, str, Any]]:
     job, node = request.case.job(), request.case.topology.node
-    settings = cast(Settings, job.settings)
+    settings = job.config
     if job.mesh.dp > 1:
         yield from _gradient_changes(job, settings)
-        if not request.case.size.global_batch:
+        if not request.case.settings.global_batch:
             passes = 2 * settings.accumulation
             yield f"Accumulate {passes} passes a step, which doubles the global batch", "accumulation", passes
     if request.case.architecture:
-        yield from _model_changes(request.case.size)
+        yield from _model_changes(settings)
     if job.pipeline.stages > 1 and job.pipeline.virtual_stages == 1:
         yield "Interleave two chunks of the model on each stage", "virtual_stages", 2
     if job.allocation.node_count > 1 and node.nics < node.devices and not node.pcie_switches:
         yield f"Give each node {counted(2 * node.nics, 'NIC')}", "node.nics", 2 * node.nics
 
 
-def _model_changes(size: JobSpec) -> Iterator[tuple[str, str, Any]]:
-    if size.tp > 1 and not size.tp_overlap:
+def _model_changes(settings: Settings) -> Iterator[tuple[str, str, Any]]:
+    if settings.tp > 1 and not settings.tp_overlap:
         yield "Overlap tensor-parallel exchanges with the products", "tp_overlap", True
-    if size.recompute != "none":
+    if settings.recompute != "none":
         yield "Recompute no activations", "recompute", "none"
-    if size.recompute == "full":
+    if settings.recompute == "full":
         yield "Recompute only attention", "recompute", "selective"
-    if not size.compiled:
+    if not settings.compiled:
         yield "Compile the model", "compiled", True
 
 

@@ -14,7 +14,7 @@ def placement_factors(request: Request) -> list[float]:
     One switch has no placements, and a torus or a dragonfly keeps its adaptive routing.
     """
     shape = request.case.topology.network.shape
-    if shape == "switch" or request.case.size.nodes == 1:
+    if shape == "switch" or request.case.settings.nodes == 1:
         return [1.0] * len(PLACEMENTS)
     packed, scattered = (changed(request, "placement", name) for name in ("packed", "random"))
     hashed = scattered if shape in ("torus", "dragonfly") else changed(scattered, "network.routing", "ecmp")

@@ -55,8 +55,3 @@ class Rule:
 def geometric_mean(values: Floats) -> Floats:
     """Return it along the last axis."""
     return np.asarray(np.exp(np.log(values).mean(axis=-1)))
-
-
-def win_chances(values: Floats) -> list[float]:
-    """Return each option's chance of being the lowest or tied with it, given values by option and draw."""
-    return [float(chance) for chance in Rule().wins(values.T[:, :, None]).mean(axis=0)]

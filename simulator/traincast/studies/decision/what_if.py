@@ -6,7 +6,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from traincast.engine.simulate import simulate
-from traincast.predict.case import TOPOLOGY_KEYS, JobSpec
+from traincast.predict.case import TOPOLOGY_KEYS
 from traincast.predict.request import Request, uncertainty_from
 from traincast.strategies.build import build_program
 
@@ -18,9 +18,7 @@ def changed(request: Request, key: str, value: object) -> Request:
     case = request.case
     if key.partition(".")[0] in TOPOLOGY_KEYS:
         return replace(request, case=replace(case, topology=_with(case.topology, key, value)))
-    if key in JobSpec.model_fields:
-        return replace(request, case=case.sized(**{key: value}))
-    return replace(request, case=replace(case, settings=_with(case.settings, key, value)))
+    return replace(request, case=case.changed(**{key: value}))
 
 
 def _with(model: ModelT, key: str, value: object) -> ModelT:

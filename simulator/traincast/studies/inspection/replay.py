@@ -11,10 +11,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from traincast.collectives.transfer import Phase, Transfer
+from traincast.config.settings import Settings
 from traincast.engine.simulate import simulate
 from traincast.predict.given_network import job_with
 from traincast.strategies.build import build_program
-from traincast.strategies.table import Settings
 from traincast.traces.trace import RankTrace, Trace
 from traincast.workloads.from_trace.delays import held_up_backward, start_delays
 from traincast.workloads.from_trace.gradients import as_buckets

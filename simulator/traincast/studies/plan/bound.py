@@ -9,19 +9,20 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import cast
 
 import numpy as np
 
 from traincast.collectives.transfer import Transfer
+from traincast.config.resolve import JobConfig
+from traincast.devices.op import Axis, Operation
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.engine.simulate import transfer_s
 from traincast.network.traffic import Floats
+from traincast.strategies.buckets import sent_bytes
 from traincast.strategies.build import bookkeeping_of, strategy_of
 from traincast.strategies.fsdp_units import units_of
 from traincast.strategies.job import Job
-from traincast.strategies.table import Settings
-from traincast.workloads.workload import Axis, Exchange, Operation, Workload
+from traincast.workloads.workload import Exchange, Workload
 
 _Collective = tuple[Axis, Operation, int]
 
@@ -46,7 +47,7 @@ class _Model:
         self.known: dict[object, _BlockTimes] = {}
 
     def times(self, job: Job, scale: float, seconds: Mapping[_Collective, float]) -> _BlockTimes:
-        split, ops = job.schedule.splits_backward, self.workload.ops
+        split, ops = job.config.splits_backward, self.workload.ops
         if (key := (split, scale, *seconds.values())) not in self.known:
             spans = [(one.forward, one.backward, one.weight_ops * split) for one in self.workload.blocks]
             alike: dict[object, list[tuple[float, float]]] = {}
@@ -95,29 +96,24 @@ class StepBounds:
         if not job.schedule.flushes:
             return float(work_s.max())
         # Stage s holds chunk s. It starts after the chunks before it have run forward, and they end after it.
-        around = passes[: stages - 1, : 1 if job.schedule.splits_backward else 2].sum(axis=1)
+        around = passes[: stages - 1, : 1 if job.config.splits_backward else 2].sum(axis=1)
         return float((work_s + np.cumsum([0.0, *around])).max())
 
     def of_job(self, job: Job, scales: ScaleFactors) -> float:
         bookkeeping = bookkeeping_of(job, strategy_of(job)) * scales.bookkeeping
-        stretched, settings = replace(scales, compute=scales.compute * (1 + bookkeeping)), cast(Settings, job.settings)
+        stretched, settings = replace(scales, compute=scales.compute * (1 + bookkeeping)), job.config
         bound_s = self.of_pipeline(job, stretched)
-        each_pass = settings.strategy == "fsdp" and settings.zero_stage > 1 and settings.reduce_each_pass is not False
-        if not each_pass or job.pipeline.stages > 1 or settings.shard_nodes or job.mesh.stride("dp").size == 1:
+        each_pass = settings.strategy == "fsdp" and settings.zero_stage > 1 and settings.reduce_each_pass
+        if not each_pass or job.pipeline.stages > 1 or job.mesh.stride("dp").size == 1:
             return bound_s
         forward_s, backward_s, _ = self._times(job, stretched).device_s.sum(axis=0).tolist()
         gathers_s, reduces_s = self._sharding_s(job, settings, scales)
         pass_s = max(forward_s, gathers_s) + max(backward_s, gathers_s + reduces_s)
         return max(bound_s, float(pass_s) * job.pipeline.microbatches)
 
-    def _sharding_s(self, job: Job, settings: Settings, scales: ScaleFactors) -> tuple[float, float]:
+    def _sharding_s(self, job: Job, settings: JobConfig, scales: ScaleFactors) -> tuple[float, float]:
         """Return how long each pass gathers the weights for, and how long it reduces their gradients for."""
-        dense, experts = job.mesh.stride("dp"), job.mesh.stride("expert_dp")
-        shards = min(dense.size, settings.shard_gpus or dense.size)
-        groups = {
-            "dp": dense.split(shards)[0],
-            "expert_dp": experts.split(max(1, experts.size * shards // dense.size))[0],
-        }
+        groups = {axis: shards for axis, (shards, _) in job.shard_groups.items()}
 
         @cache
         def seconds(axis: Axis, operation: Operation, size: float) -> float:
@@ -128,7 +124,7 @@ class StepBounds:
             stored = settings.reduce_precision == "stored"
             sizes, dtype = (unit.gradients, unit.gradient_dtype) if stored else (unit.weights, unit.dtype)
             for axis, size in sizes.items():
-                reduces_s += seconds(axis, "reduce-scatter", settings.sent_bytes(size, dtype))
+                reduces_s += seconds(axis, "reduce-scatter", sent_bytes(settings, size, dtype))
                 if settings.zero_stage == 3:
                     frozen = unit.frozen_bytes if axis == "dp" else 0.0
                     gathers_s += seconds(axis, "all-gather", unit.weights[axis] + frozen)

@@ -5,11 +5,10 @@ Only what a plan decides is given: the model's shape, the data and the optimiser
 
 import shlex
 from dataclasses import dataclass, field
-from typing import cast
 
+from traincast.config.settings import Settings
 from traincast.predict.case import Case
 from traincast.strategies.job import Job
-from traincast.strategies.table import Settings
 
 _TORCH_SCHEDULES = {
     "gpipe": "GPipe",
@@ -28,21 +27,21 @@ class Launch:
 
 
 def megatron_flags(case: Case) -> Launch:
-    job, size, launch = case.job(), case.size, Launch()
-    mesh, settings, model = job.mesh, cast(Settings, job.settings), job.workload.model
+    job, launch = case.job(), Launch()
+    mesh, settings, model = job.mesh, job.config, job.workload.model
     assert model
     flags: dict[str, object] = {"tensor-model-parallel-size": mesh.tp, "pipeline-model-parallel-size": mesh.pp}
     if mesh.tp > 1:
-        flags |= {"sequence-parallel": size.sequence_parallel is not False, "tp-comm-overlap": size.tp_overlap}
+        flags |= {"sequence-parallel": settings.sequence_parallel, "tp-comm-overlap": settings.tp_overlap}
     if mesh.cp > 1:
-        flags |= {"context-parallel-size": mesh.cp, "cp-comm-type": "p2p" if size.cp_method == "ring" else "a2a"}
+        flags |= {"context-parallel-size": mesh.cp, "cp-comm-type": "p2p" if settings.cp_method == "ring" else "a2a"}
     if case.architecture and case.architecture.experts:
         flags |= {"expert-model-parallel-size": mesh.ep, "expert-tensor-parallel-size": mesh.expert_tp}
-        deep_ep = size.ep_dispatch == "deepep"
+        deep_ep = settings.ep_dispatch == "deepep"
         flags |= {"moe-token-dispatcher-type": "flex" if deep_ep else "alltoall", "moe-enable-deepep": deep_ep}
     if mesh.pp > 1:
         flags |= _megatron_pipeline(job)
-        if _schedule(job) not in ("1f1b", "interleaved"):
+        if job.config.schedule not in ("1f1b", "interleaved"):
             launch.differences.append(f"Megatron-LM has no {settings.schedule} schedule, and would run 1F1B.")
     flags |= {"micro-batch-size": job.workload.batch, "global-batch-size": job.samples, "seq-length": model.sequence}
     precision = job.workload.precision
@@ -51,9 +50,9 @@ def megatron_flags(case: Case) -> Launch:
         "fp16": precision == "fp16",
         "fp8-format": precision == "fp8" and "hybrid",
     }
-    if size.recompute != "none":
-        flags["recompute-granularity"] = size.recompute
-    if size.recompute == "full":
+    if settings.recompute != "none":
+        flags["recompute-granularity"] = settings.recompute
+    if settings.recompute == "full":
         flags |= {"recompute-method": "uniform", "recompute-num-layers": 1}
     flags |= _megatron_sharding(job, settings)
     launch.lines = [
@@ -84,21 +83,23 @@ def _megatron_sharding(job: Job, settings: Settings) -> dict[str, object]:
     flags: dict[str, object] = {"overlap-grad-reduce": settings.overlap}
     if settings.strategy != "fsdp":
         return flags
-    gathers_ahead = settings.gather_in_forward or (settings.gather_in_forward is None and settings.zero_stage > 1)
-    flags |= {"use-distributed-optimizer": True, "overlap-param-gather": settings.overlap and gathers_ahead}
+    flags |= {
+        "use-distributed-optimizer": True,
+        "overlap-param-gather": settings.overlap and settings.gather_in_forward,
+    }
     if settings.zero_stage > 1:
         sharded = "optim_grads" if settings.zero_stage == 2 else "optim_grads_params"
         flags |= {"use-megatron-fsdp": True, "data-parallel-sharding-strategy": sharded, "ckpt-format": "fsdp_dtensor"}
-    copies = job.mesh.stride("dp").size // _shard_gpus(job, settings)
+    copies = job.mesh.stride("dp").size // _shard_gpus(job)
     return flags | {"num-distributed-optimizer-instances": copies > 1 and copies}
 
 
 def torchtitan_settings(case: Case) -> Launch:
     """Return lines for a recipe: a Python function that returns the trainer's `config`."""
-    job, size, launch = case.job(), case.size, Launch()
-    mesh, settings, model = job.mesh, cast(Settings, job.settings), job.workload.model
+    job, launch = case.job(), Launch()
+    mesh, settings, model = job.mesh, job.config, job.workload.model
     assert model
-    shards = max(1, _shard_gpus(job, settings) // mesh.cp)  # it always shards over the context-parallel GPUs too
+    shards = max(1, _shard_gpus(job) // mesh.cp)  # it always shards over the context-parallel GPUs too
     parallelism: dict[str, object] = {
         "data_parallel_replicate_degree": mesh.dp // shards,
         "data_parallel_shard_degree": shards,
@@ -106,7 +107,7 @@ def torchtitan_settings(case: Case) -> Launch:
         "context_parallel_degree": mesh.cp,
         "pipeline_parallel_degree": mesh.pp,
     }
-    if mesh.tp > 1 and size.sequence_parallel is False:
+    if mesh.tp > 1 and not settings.sequence_parallel:
         parallelism["enable_sequence_parallel"] = False
     if case.architecture and case.architecture.experts:
         parallelism["expert_parallel_degree"] = mesh.ep
@@ -119,7 +120,7 @@ def torchtitan_settings(case: Case) -> Launch:
             launch.differences.append("torchtitan has no ZeRO-1; the nearest is FSDP that keeps its weights gathered.")
     if mesh.pp > 1:
         parallelism |= _torchtitan_pipeline(job)
-        if _schedule(job) not in _TORCH_SCHEDULES:
+        if job.config.schedule not in _TORCH_SCHEDULES:
             launch.differences.append(f"PyTorch has no {settings.schedule} schedule; zb-1p is the nearest.")
     training = {
         "max_context_length": model.sequence,
@@ -128,17 +129,17 @@ def torchtitan_settings(case: Case) -> Launch:
     }
     for section, values in (("parallelism", parallelism), ("training", training)):
         launch.lines += [f"config.{section}.{key} = {value!r}" for key, value in values.items()]
-    launch.lines.append(f"config.activation_remat = {_REMAT[size.recompute]}")
-    others = {"fp8": job.workload.precision == "fp8", "tp_overlap": size.tp_overlap and mesh.tp > 1}
+    launch.lines.append(f"config.activation_remat = {_REMAT[settings.recompute]}")
+    others = {"fp8": job.workload.precision == "fp8", "tp_overlap": settings.tp_overlap and mesh.tp > 1}
     if missing := [name for name, used in others.items() if used]:
         launch.differences.append(f"These lines do not turn on {' or '.join(missing)}; its model's recipe does.")
     return launch
 
 
 def _torchtitan_pipeline(job: Job) -> dict[str, object]:
-    layers, slots = _layers(job), int(job.settings.embedding_slots)
+    layers, slots = _layers(job), int(job.config.embedding_slots)
     settings: dict[str, object] = {
-        "pipeline_parallel_schedule": _TORCH_SCHEDULES.get(_schedule(job), _TORCH_SCHEDULES["zb-1p"]),
+        "pipeline_parallel_schedule": _TORCH_SCHEDULES.get(job.config.schedule, _TORCH_SCHEDULES["zb-1p"]),
         "num_pp_microbatches": job.pipeline.microbatches,
     }
     if len(even := {layers[0] + slots, *layers[1:-1], layers[-1] + slots}) == 1:
@@ -152,17 +153,10 @@ def _torchtitan_pipeline(job: Job) -> dict[str, object]:
     return settings | {"pipeline_parallel_module_fqns_per_model_part": parts}
 
 
-def _schedule(job: Job) -> str:
-    return job.settings.schedule or ("interleaved" if job.pipeline.virtual_stages > 1 else "1f1b")
-
-
 def _layers(job: Job) -> list[int]:
     return [sum(block.is_layer for block in chunk.blocks) for chunk in job.chunks]
 
 
-def _shard_gpus(job: Job, settings: Settings) -> int:
+def _shard_gpus(job: Job) -> int:
     """Return how many data-parallel GPUs share one copy of the state."""
-    if settings.strategy != "fsdp":
-        return 1
-    by_nodes = settings.shard_nodes and max(1, settings.shard_nodes * job.allocation.per_node // job.mesh.tp)
-    return min(settings.shard_gpus or by_nodes or job.ranks, job.mesh.stride("dp").size)
+    return job.shard_groups["dp"][0].size if job.config.strategy == "fsdp" else 1

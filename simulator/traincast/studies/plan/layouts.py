@@ -10,23 +10,29 @@ from pydantic import Field
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.files.schema import Count
-from traincast.network.traffic import Floats
-from traincast.predict.case import KEYS, Case, check_one_batch
+from traincast.predict.case import KEYS, check_one_batch
 from traincast.predict.caveats import caveats
-from traincast.predict.measured import MeasuredCase, left_out, read_measurements
 from traincast.predict.prediction import Prediction
-from traincast.predict.request import Request, Row, details, misfits, predict_row, surprises, uncertainty_from
+from traincast.predict.request import (
+    MeasuredCase,
+    Request,
+    Row,
+    details,
+    misfits,
+    predict_row,
+    surprises,
+)
 from traincast.predict.shortfall import shortfall
 from traincast.progress import progress
-from traincast.studies.decision.rule import win_chances
+from traincast.runs.measured import left_out, read_measurements
+from traincast.studies.decision.decide import Decision, Option, decide
+from traincast.studies.decision.rule import Rule
 from traincast.studies.experiment import Experiment, Grid, settings_of
 from traincast.studies.plan.search import SearchResult, search_under_fit
-from traincast.studies.plan.space import FRAMEWORK
 from traincast.studies.sweeps.choices import with_choices
 from traincast.studies.sweeps.sweep import measured_by_workload
-from traincast.studies.sweeps.workers import POINTS_WORTH_PROCESSES, Options, workers_for
-from traincast.uncertainty.interval import step_draws
 from traincast.units import counted
+from traincast.workers import POINTS_WORTH_PROCESSES, Options, workers_for
 
 MAX_TOP = 50
 # From this many GPUs, a transformer's layouts are many enough to pay for starting processes.
@@ -44,13 +50,13 @@ class Finalist:
     request: Request
     prediction: Prediction
     row: Row  # that of `predict --json`, with its `settings` and the time and cost of training
-    chance: float  # of being the fastest of the finalists, or tied with it
 
 
 @dataclass(frozen=True)
 class LayoutPlan:
     experiment: LayoutSearch
     finalists: list[Finalist]  # fastest first
+    decision: Decision | None  # among those, where there are several
     search: SearchResult
     surprises: list[str]  # measured runs that are far from what was expected; the answer opens with them
     warnings: list[str]
@@ -65,11 +71,11 @@ def plan_layouts(document: Document, options: Options) -> LayoutPlan:
     experiment = settings_of(LayoutSearch, document)
     grid = Grid(document, experiment)
     case = next(grid.points()).case
-    if not case.size.global_batch:
+    if not case.settings.global_batch:
         raise document.error(("global_batch",), "required: the samples in a step, over all GPUs")
-    if not case.size.batch:
+    if not case.settings.batch:
         check_one_batch([case])
-    evidence, doubts = _evidence(grid, experiment, case)
+    evidence, doubts = _evidence(grid, experiment)
     request = Request(case, experiment.pricing, evidence)
     many = case.architecture and case.devices >= GPUS_WORTH_PROCESSES
     with workers_for(options, POINTS_WORTH_PROCESSES if many else experiment.top) as workers:
@@ -84,33 +90,29 @@ def plan_layouts(document: Document, options: Options) -> LayoutPlan:
             raise InputError(_why_none(request, found))
         requests = [replace(request, case=with_choices(case, choices)) for choices in found.best]
         with progress("Predicting the best", len(requests)) as advance:
-            predicted = list(_counted(workers.map(_predicted, requests), advance))
+            predicted = list(_counted(workers.map(predict_row, requests), advance))
     given = {key: value for key, value in document.data.items() if key.partition(".")[0] in KEYS and key != "nodes"}
-    finalists, chances = [], win_chances(np.array([steps for _, _, steps in predicted]))
-    for one, choices, (prediction, row, _), chance in zip(requests, found.best, predicted, chances, strict=True):
+    finalists = []
+    for one, choices, (prediction, row) in zip(requests, found.best, predicted, strict=True):
         row |= details(one.case.job(), prediction) | {"settings": {**given, **choices}}
         row |= experiment.training.figures(one, row) if experiment.training else {}
-        finalists.append(Finalist(one, prediction, row, chance))
-    best = finalists[0]
+        finalists.append(Finalist(one, prediction, row))
+    best, rivals = (
+        finalists[0],
+        [Option("", [one.request], [one.row], np.array([one.row["step_s"]])) for one in finalists],
+    )
+    decision = decide(rivals, Rule(), scatter=False) if rivals[1:] else None
     training = experiment.training.assumptions(best.request, best.row) if experiment.training else None
     warnings = caveats([one.case for one in requests]) + doubts
-    return LayoutPlan(experiment, finalists, found, surprises(evidence), warnings, training)
+    return LayoutPlan(experiment, finalists, decision, found, surprises(evidence), warnings, training)
 
 
-def _evidence(grid: Grid, experiment: LayoutSearch, case: Case) -> tuple[tuple[MeasuredCase, ...], list[str]]:
-    """Return the measured runs, and warnings about them. One that names no framework ran under the search's."""
+def _evidence(grid: Grid, experiment: LayoutSearch) -> tuple[tuple[MeasuredCase, ...], list[str]]:
+    """Return the measured runs, and warnings about them."""
     runs = read_measurements([grid.document.folder / name for name in experiment.measured])
-    if case.architecture and not case.size.framework:
-        runs = [replace(one, values={"framework": FRAMEWORK} | one.values) for one in runs]
     (matched,), (entry,) = measured_by_workload(grid, runs).values(), grid.entries
     evidence = tuple(one for _, one in matched)
     return evidence, left_out(runs, [entry.name, *entry.workload]) + misfits(evidence)
-
-
-def _predicted(request: Request) -> tuple[Prediction, Row, Floats]:
-    """Also return its step in each draw of the unknowns."""
-    job = request.case.job()
-    return *predict_row(request), step_draws(job, uncertainty_from(request.evidence)(job))
 
 
 def _counted(results: Iterator[T], advance: Callable[[int], None]) -> Iterator[T]:
@@ -122,9 +124,9 @@ def _counted(results: Iterator[T], advance: Callable[[int], None]) -> Iterator[T
 def _why_none(request: Request, found: SearchResult) -> str:
     case = request.case
     if found.smallest is not None:
-        layout = ", ".join(f"{key} {value}" for key, value in found.smallest.items() if key != "framework")
+        layout = ", ".join(f"{key} {value}" for key, value in found.smallest.items())
         needs = shortfall(with_choices(case, found.smallest))
         return f"no layout fits in memory. One of the smallest has {layout}. {needs}"
-    whole = f"a global batch of {case.size.global_batch:,}"
+    whole = f"a global batch of {case.settings.global_batch:,}"
     cause = found.refusal or "the replicas that a layout leaves must divide the global batch"
     return f"no layout can run {whole} on {counted(case.devices, 'GPU')}: {cause}"

@@ -94,7 +94,7 @@ def search_under_fit(
     largest = max(evidence, key=lambda one: one.case.devices).case.job()
     scales = uncertainty_from(evidence)(largest).centre
     found = search(case, max_global_batch, max(top, FITTED_FINALISTS), scales=scales, mapper=mapper, at_once=at_once)
-    space, speeds = Space(case, max_global_batch), {}
+    space, speeds = Space(case, max_global_batch), dict[float, Choices]()
     for choices in (*filter(None, (space.choices_of(one.case) for one in evidence)), *found.best):
         with suppress(InputError):  # a layout that ran on other nodes may not divide these
             own = replace(request, case=with_choices(case, choices))

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from traincast.config.settings import MAX_NODES
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.files.schema import Count, Positive, Seconds
-from traincast.network.topology import MAX_NODES
 from traincast.predict.case import TOPOLOGY_KEYS, Case
 from traincast.predict.request import Request, Row, predict_rows
 from traincast.studies.decision.changes import Change, single_changes
@@ -25,9 +25,10 @@ from traincast.studies.experiment import Experiment, Grid, Share, settings_of
 from traincast.studies.plan.search import search_under_fit
 from traincast.studies.plan.space import Space
 from traincast.studies.sweeps.choices import with_choices
-from traincast.studies.sweeps.sweep import Options, Sweep, run_sweep
+from traincast.studies.sweeps.sweep import Sweep, run_sweep
 from traincast.uncertainty.interval import chance_below
 from traincast.units import counted
+from traincast.workers import Options
 
 MAX_COMPARED = 4
 # What the search chooses itself, or what would pass the cap on the global batch.
@@ -88,9 +89,9 @@ def run_plan(document: Document, options: Options) -> tuple[Plan, Sweep, Choice]
     grid = Grid(document, plan, {"nodes": _sizes(document, plan)})
 
     def keep(case: Case) -> bool:
-        if "max_nodes" in document.data and case.size.nodes > plan.max_nodes:
+        if "max_nodes" in document.data and case.settings.nodes > plan.max_nodes:
             raise document.error(("max_nodes",), "is below the nodes that the file lists; remove one of them")
-        if plan.max_global_batch and (case.size.global_batch or 0) > plan.max_global_batch:
+        if plan.max_global_batch and (case.settings.global_batch or 0) > plan.max_global_batch:
             return False
         try:
             return next(Space(case, plan.max_global_batch).splits(), None) is not None
@@ -124,9 +125,9 @@ def run_plan(document: Document, options: Options) -> tuple[Plan, Sweep, Choice]
 def _sizes(document: Document, plan: Plan) -> list[int]:
     """Return the numbers of nodes to try where the file gives none. Raises InputError if the batch is left open."""
     case = next(Grid(document, plan).points()).case
-    if not (case.size.global_batch or plan.max_global_batch):
+    if not (case.settings.global_batch or plan.max_global_batch):
         raise document.error(("max_global_batch",), "required, unless global_batch is set")
-    if not (case.size.global_batch or case.size.batch or case.architecture or case.workload().batch):
+    if not (case.settings.global_batch or case.settings.batch or case.architecture or case.workload().batch):
         raise document.error(("workloads",), "the trace does not state its batch size; set batch")
     steps = (1, 1.5) if Space(case).model else (1, 1.25, 1.5, 1.75)  # a split model needs sizes with many divisors
     counts = {int(step * 2**power) for power in range(21) for step in steps} | {plan.max_nodes}

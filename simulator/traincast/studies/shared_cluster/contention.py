@@ -13,13 +13,13 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
+from traincast.engine.program import Program
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.engine.simulate import DRIFTING_STEPS, MAX_LEAD, simulate, simulate_together
 from traincast.errors import InputError
 from traincast.network.traffic import Floats
 from traincast.strategies.build import build_program
 from traincast.strategies.job import Job
-from traincast.strategies.program import Program
 from traincast.uncertainty.posterior import Uncertainty, prior
 from traincast.units import format_seconds
 

@@ -137,7 +137,7 @@ def run_interference(document: Document) -> Interference:
     )
     jobs = [_sized(*cases.read(Neighbour, entry), entry) for entry in entries]
     names = names_of([(job, entry) for (job, _), entry in zip(jobs, entries, strict=True)])
-    needed = sum(case.size.nodes + extra_nodes(case.settings, case.size.nodes) for _, case in jobs)
+    needed = sum(case.settings.nodes + extra_nodes(case.settings, case.settings.nodes) for _, case in jobs)
     highest = max(node for job, _ in jobs for node in job.on_nodes or (0,))
     topology = fixed_size(document, topology, study.nodes, otherwise=max(needed, highest + 1))
     base = to_topology(topology)
@@ -160,9 +160,11 @@ def run_interference(document: Document) -> Interference:
 
 
 def _sized(job: Neighbour, case: Case, entry: Document) -> tuple[Neighbour, Case]:
-    if job.on_nodes and "nodes" in entry.data and case.size.nodes != len(job.on_nodes):
-        raise entry.error(("on_nodes",), f"lists {counted(len(job.on_nodes), 'node')}, but nodes is {case.size.nodes}")
-    return job, case.sized(nodes=len(job.on_nodes)) if job.on_nodes else case
+    if job.on_nodes and "nodes" in entry.data and case.settings.nodes != len(job.on_nodes):
+        raise entry.error(
+            ("on_nodes",), f"lists {counted(len(job.on_nodes), 'node')}, but nodes is {case.settings.nodes}"
+        )
+    return job, case.changed(nodes=len(job.on_nodes)) if job.on_nodes else case
 
 
 def _check_room(
@@ -170,8 +172,10 @@ def _check_room(
 ) -> None:
     taken: set[int] = set()
     for entry, (job, case) in zip(entries, jobs, strict=True):
-        if case.size.nodes > has:
-            raise entry.error(("nodes",), f"the job is larger than the cluster: {case.size.nodes:,} nodes of {has:,}")
+        if case.settings.nodes > has:
+            raise entry.error(
+                ("nodes",), f"the job is larger than the cluster: {case.settings.nodes:,} nodes of {has:,}"
+            )
         for node in job.on_nodes or ():
             if node >= has or node in taken:
                 cause = f"node {node} is given twice" if node in taken else f"the cluster's nodes are 0 to {has - 1}"
@@ -204,10 +208,10 @@ def _placed(jobs: list[tuple[Neighbour, Case]], cluster: Cluster) -> list[Job]:
 
     placed = []
     for job, case in jobs:
-        nodes = np.array(job.on_nodes) if job.on_nodes else take(case.size.nodes)
+        nodes = np.array(job.on_nodes) if job.on_nodes else take(case.settings.nodes)
         servers = take(extra_nodes(case.settings, len(nodes)))
         allocation = Allocation(cluster, nodes, case.devices // len(nodes), servers)
-        placed.append(job_on(case.workload(), case.settings, allocation))
+        placed.append(job_on(case.workload(), case.config, allocation))
     return placed
 
 

@@ -189,7 +189,7 @@ class Queue:
         key, per_node = (id(case), size), min(size, case.topology.node.devices)
         if key not in self.predictions and key not in self._refusals:
             try:
-                job = case.sized(nodes=size // per_node, devices_per_node=per_node).job()
+                job = case.changed(nodes=size // per_node, devices_per_node=per_node).job()
                 prediction = predict(job, with_interval=self.intervals)
                 if not prediction.samples_per_s:
                     raise InputError('the trace does not state its batch size; give the job a "batch"')

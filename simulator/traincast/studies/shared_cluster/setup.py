@@ -14,7 +14,6 @@ from traincast.network.cluster import Cluster
 from traincast.network.load import overridden, to_topology
 from traincast.network.topology import Topology
 from traincast.predict.case import KEYS, TOPOLOGY_KEYS, Case, case_of
-from traincast.strategies.job import library_of
 from traincast.studies.experiment import Named, Study, merged, part, split_keys, topology_of
 
 MAX_NODES = 16_384
@@ -70,7 +69,7 @@ class Cases:
         if (content := repr((own.workload, sorted(values.data.items()), job.folder))) not in self.known:
             case = case_of(own.workload, self._topology, values)
             try:
-                case.sized(global_batch=None).workload()
+                case.changed(global_batch=None).workload()
             except InputError as error:
                 raise job.error(("workload",), str(error)) from None
             self.known[content] = case
@@ -78,9 +77,7 @@ class Cases:
 
     def cluster(self, document: Document, topology: Topology) -> Cluster:
         """Return the one cluster that all the jobs read so far run on."""
-        libraries = {
-            library_of(case.sized(global_batch=None).workload(), case.settings) for case in self.known.values()
-        }
+        libraries = {case.changed(global_batch=None).config.library for case in self.known.values()}
         if "gloo" in libraries and len(libraries) > 1:
             cause = 'jobs on gloo and on NCCL cannot be simulated together; set one "library" under "defaults"'
             raise document.error(("jobs",), cause)

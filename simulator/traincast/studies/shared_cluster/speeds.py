@@ -85,8 +85,10 @@ class SpeedCache:
 
     def _new_tenant(self, request: JobRequest, device_set: DeviceSet) -> Tenant:
         case, per_node = request.case, len(device_set.devices)
-        workload = case.sized(nodes=len(device_set.nodes), devices_per_node=per_node).workload()
-        return Tenant(job_on(workload, case.settings, Allocation(self._cluster, np.array(device_set.nodes), per_node)))
+        case = case.changed(nodes=len(device_set.nodes), devices_per_node=per_node)
+        return Tenant(
+            job_on(case.workload(), case.config, Allocation(self._cluster, np.array(device_set.nodes), per_node))
+        )
 
     def _as_alone(self, request: JobRequest, device_set: DeviceSet) -> _Alone:
         if (key := self._cache_key([(request, device_set)])) not in self._alone:

@@ -36,12 +36,12 @@ class Digests:
         return self._parts[section] + repr(sorted(section.model_fields_set))
 
     def _case(self, case: Case) -> str:
-        size = case.size
+        size = case.settings
         key = (case.workload_name, case.folder, size.like, size.device, size.traced_on, case.topology.node.device)
         if key not in self._parts:
             self.files |= {path: file_digest(path) for path in case.files() if path not in self.files}
             self._parts[key] = repr((key, [self.files[path] for path in case.files()]))
-        return self._parts[key] + "".join(map(self._section, (case.topology, size, case.settings)))
+        return self._parts[key] + "".join(map(self._section, (case.topology, case.settings)))
 
     def of(self, request: Request) -> str:
         if request.evidence not in self._parts:

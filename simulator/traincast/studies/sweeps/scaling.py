@@ -19,7 +19,8 @@ from traincast.studies.decision.rule import Rule, geometric_mean
 from traincast.studies.decision.size import Reach, reach_of
 from traincast.studies.experiment import Experiment, Grid, Share, settings_of
 from traincast.studies.sweeps.step_detail import StepDetail, step_detail
-from traincast.studies.sweeps.sweep import Options, Sweep, run_sweep
+from traincast.studies.sweeps.sweep import Sweep, run_sweep
+from traincast.workers import Options
 
 MAX_CURVES = 9  # in one chart, and options in a decision
 MAX_FACETS = 12  # groups of charts, and workloads in a decision

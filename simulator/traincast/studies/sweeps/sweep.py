@@ -13,15 +13,14 @@ from traincast.errors import InputError
 from traincast.predict.case import Case, check_one_batch
 from traincast.predict.caveats import caveats
 from traincast.predict.cost import stale_prices
-from traincast.predict.measured import MeasuredCase, Measurement, evidence_of, left_out, read_measurements
-from traincast.predict.request import Request, Row, misfits, predict_rows, surprises
+from traincast.predict.request import MeasuredCase, Request, Row, misfits, predict_rows, surprises
 from traincast.progress import progress
+from traincast.runs.measured import Measurement, evidence_of, left_out, read_measurements
 from traincast.studies.experiment import Entry, Experiment, Grid, Point
 from traincast.studies.sweeps.choices import with_choices
 from traincast.studies.sweeps.point_cache import Digests, Store
-from traincast.studies.sweeps.workers import Options as Options
-from traincast.studies.sweeps.workers import workers_for
 from traincast.units import counted
+from traincast.workers import Options, workers_for
 
 POINTS_PER_TASK = 50
 TRANSFORMER_POINT = 25  # takes about as long as this many of a CNN's
@@ -86,7 +85,7 @@ def run_sweep(
     if all("error" in row for row in rows):
         raise InputError(f"{grid.document.origin}: no point can run: {rows[0]['error']}")
     table = pd.DataFrame([{**point.labels, **row, **point.labels} for point, row in zip(points, rows, strict=True)])
-    table["nodes"] = [point.case.size.nodes for point in points]
+    table["nodes"] = [point.case.settings.nodes for point in points]
     if same := _measured_at(points, measured):
         table["measured_samples_per_s"] = pd.Series(same)
         errors = (table["samples_per_s"].astype(float) / table["measured_samples_per_s"] - 1).abs().dropna()
@@ -138,8 +137,8 @@ def _check_workloads(
         try:
             first = _first_that_loads(cases)
             check_one_batch([first, *cases, *(one.case for _, one in measured.get(entry.name, ()))])
-            varied = len({case.size.image_size for case in cases} - {None}) > 1
-            if varied and not first.sized(image_size=None).workload().image_size:
+            varied = len({case.settings.image_size for case in cases} - {None}) > 1
+            if varied and not first.changed(image_size=None).workload().image_size:
                 raise InputError(
                     "image_size cannot be varied, since the trace does not state the size that it ran with"
                 )
@@ -151,8 +150,8 @@ def _first_that_loads(cases: list[Case]) -> Case:
     """One swept device or precision that fails is no fault of the others."""
     faults: dict[object, InputError] = {}
     for case in cases:
-        bare = case.sized(nodes=1, devices_per_node=None, batch=None, global_batch=None)
-        if (kind := (bare.size, case.topology.node.device)) not in faults:
+        bare = case.changed(nodes=1, devices_per_node=None, batch=None, global_batch=None)
+        if (kind := (bare.settings, case.topology.node.device)) not in faults:
             try:
                 bare.workload()
                 return case
@@ -180,7 +179,7 @@ def _rows(requests: list[Request], keys: list[str], options: Options, solve: Sol
     store = Store(options.store)
     left = {key: request for key, request in zip(keys, requests, strict=True) if key not in store.rows}
     # Neighbours then share their routes.
-    order = sorted(left, key=lambda key: (id(left[key].case.topology), left[key].case.size.nodes))
+    order = sorted(left, key=lambda key: (id(left[key].case.topology), left[key].case.settings.nodes))
     work = sum(TRANSFORMER_POINT if left[key].case.architecture else 1 for key in order)
     size = max(1, min(POINTS_PER_TASK * len(order) // max(1, work), len(order) // 16))
     tasks = [order[start : start + size] for start in range(0, len(order), size)]
@@ -256,8 +255,7 @@ def _measured_at(
     """Return the measured throughput of each point that is exactly a measured run; of several runs, the median."""
 
     def key(name: object, case: Case) -> tuple[object, ...]:
-        size = case.size.model_dump_json(exclude={"devices_per_node"})
-        return name, case.topology, case.devices, size, case.settings.model_dump_json()
+        return name, case.topology, case.devices, case.settings.changed(devices_per_node=None).model_dump_json()
 
     rates: dict[object, list[float]] = {}
     for name, found in measured.items():
@@ -269,7 +267,7 @@ def _measured_at(
 
 def _hardware(case: Case) -> tuple[str, str, int | None]:
     workload = case.workload()
-    return workload.device, workload.precision, case.size.image_size
+    return workload.device, workload.precision, case.settings.image_size
 
 
 def _measured_table(measured: dict[str, list[tuple[Measurement, MeasuredCase]]]) -> pd.DataFrame:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from traincast.config.choices import Precision
 from traincast.devices.op import Op, StepPhase
 from traincast.devices.roofline import ARITHMETIC
 from traincast.errors import InputError
@@ -89,9 +90,15 @@ def _op(call: FakeCall, phase: StepPhase, weight_shapes: frozenset[Shape], facts
         traffic = (call.bytes + call.fixed_bytes) * (facts.shard_ranks or 1)
         return Op(call.name, phase, "elementwise", 0.0, flops=0.0, bytes=0.0, fixed_bytes=traffic)
     if kind in _BY_RULE and (cost := cost_of(call.name, call.shapes, call.dtypes, call.scalars, weight_shapes)):
-        return Op(call.name, phase, kind, 0.0, flops=cost.flops, bytes=cost.bytes, fixed_bytes=cost.fixed_bytes)
+        shape = cost.shape and replace(cost.shape, precision=_precision_of(call, facts))
+        return Op(call.name, phase, kind, 0.0, 0.0, False, cost.flops, cost.bytes, cost.fixed_bytes, shape)
     known = kind not in ARITHMETIC and call.name.startswith("aten::")
     return Op(call.name, phase, kind, 0.0, flops=0.0 if known else None, bytes=call.bytes, fixed_bytes=call.fixed_bytes)
+
+
+def _precision_of(call: FakeCall, facts: Facts) -> Precision:
+    half: dict[str, Precision] = {"float16": "fp16", "bfloat16": "bf16"}
+    return half.get(next(iter(call.dtypes), ""), "tf32" if facts.precisions.get("matmul") == "tf32" else "fp32")
 
 
 def _blocks(facts: Facts, calls: Sequence[FakeCall]) -> tuple[Block, ...]:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from traincast.devices.op import Axis
 from traincast.traces.facts import Facts
 from traincast.traces.trace import Collective, Step
 from traincast.workloads.from_trace.marks import Marks, is_large
-from traincast.workloads.workload import Axis
 
 MODEL_AXES: tuple[Axis, ...] = ("tp", "cp", "ep", "expert_tp", "pp")
 REDUCTIONS = ("all-reduce", "reduce-scatter")

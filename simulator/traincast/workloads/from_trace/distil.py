@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from traincast.devices.catalogue import match_device
-from traincast.devices.op import Op
+from traincast.devices.op import Op, Operation
 from traincast.errors import InputError
 from traincast.traces.blind_spots import NO_KERNELS
 from traincast.traces.trace import Trace
@@ -27,7 +27,7 @@ from traincast.workloads.from_trace.stalls import stall_notes, with_gaps_apart
 from traincast.workloads.from_trace.steady_step import MAX_RANKS, SteadyStep, how_traced, steady_step, with_fetch
 from traincast.workloads.from_trace.timeline import TracedTimeline
 from traincast.workloads.from_trace.traced_mesh import TracedMesh, find_mesh
-from traincast.workloads.workload import UNNAMED_GPU, Exchange, Operation, Provenance, Workload
+from traincast.workloads.workload import UNNAMED_GPU, Exchange, Provenance, Workload
 
 UNEXPLAINED = 0.05  # the share of a step in unexplained gaps from which they are worth a note
 HOST_BOUND = 0.1  # likewise for the share in which the device waited for a host that the profiler may have slowed

@@ -6,12 +6,14 @@ Traffic is what an unfused kernel must read and write. Caches, workspaces and la
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import Any
 
-from traincast.devices.op import Kind
+from msgspec import structs
+
+from traincast.devices.op import ATTENTION_BACKWARD_RATIO, FusedAttention, Kind, Product
 
 Shape = tuple[int, ...]
 
@@ -83,7 +85,6 @@ _CAUSAL = {
     "_flash_attention_forward": 8,
     "_flash_attention_backward": 11,
 }
-ATTENTION_BACKWARD_RATIO = 2.5  # five matrix products against forward's two: fused kernels recompute the scores
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Cost:
     flops: float
     bytes: float  # memory traffic that grows with the batch
     fixed_bytes: float  # traffic of tensors shaped like a parameter
+    shape: Product | FusedAttention | None = None
 
 
 @lru_cache(maxsize=16384)
@@ -228,7 +230,8 @@ def _product(call: _Call) -> Cost | None:
     if call.name == "linear":
         left, weight = call.tensor(0), call.tensor(1)
         output = left.shaped(*left.shape[:-1], weight.shape[0])
-        return call.cost(2 * left.elements * weight.shape[0], [left, output], [weight])
+        cost = call.cost(2 * left.elements * weight.shape[0], [left, output], [weight])
+        return replace(cost, shape=_product_shape(prod(left.shape[:-1]), left.shape[-1], weight.shape[0], 1, 1))
     if not re.search(r"mm|mv|matmul", call.name):
         return None
     first = 1 if "add" in call.name else 0
@@ -241,7 +244,17 @@ def _product(call: _Call) -> Cost | None:
     weight_at = next((index for index in (1, 2, 0) if call.is_parameter(matrices[index])), None)
     sizes = [matrix.elements * matrix.element_bytes for matrix in matrices]
     fixed = 0 if weight_at is None else sizes[weight_at]
-    return Cost(2.0 * output.elements * left.shape[-1], float(sum(sizes) - fixed), float(fixed))
+    shape = None
+    if min(len(left.shape), len(right.shape)) > 1 and "grouped" not in call.name and "scaled" not in call.name:
+        shape = _product_shape(left.shape[-2], left.shape[-1], right.shape[-1], prod(stack), weight_at)
+    return Cost(2.0 * output.elements * left.shape[-1], float(sum(sizes) - fixed), float(fixed), shape)
+
+
+def _product_shape(m: int, k: int, n: int, batch: int, weight_at: int | None) -> Product | None:
+    """More samples are more products in a batched call, a longer sum for a weight's gradient, and else more rows."""
+    if min(m, k, n, batch) < 1:
+        return None
+    return Product(m, k, n, batch, "batch" if batch > 1 else "k" if weight_at == 2 else "n" if weight_at == 0 else "m")
 
 
 def _attention(call: _Call) -> Cost:
@@ -249,10 +262,15 @@ def _attention(call: _Call) -> Cost:
     query, key, value = (call.tensor(index + backward) for index in range(3))
     keys = key.shape[-2 if "scaled_dot_product" in call.name else -3]  # the inner operators put heads after tokens
     flops = 2.0 * prod(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
-    if call.numbers(_CAUSAL.get(call.name)) == [1]:
+    if causal := call.numbers(_CAUSAL.get(call.name)) == [1]:
         flops /= 2
     moved = [query, key, value, query]
-    return call.cost(flops * ATTENTION_BACKWARD_RATIO, moved * 2) if backward else call.cost(flops, moved)
+    cost = call.cost(flops * ATTENTION_BACKWARD_RATIO, moved * 2) if backward else call.cost(flops, moved)
+    if "scaled_dot_product" not in call.name or {len(one.shape) for one in moved} != {4} or not flops:
+        return cost
+    batch, heads, queries, head_dim = query.shape
+    shape = FusedAttention(batch, queries, keys, heads, key.shape[1], head_dim, value.shape[-1], causal, backward)
+    return replace(cost, shape=structs.replace(shape, kernel="cudnn") if "cudnn" in call.name else shape)
 
 
 def _norm(call: _Call) -> Cost:

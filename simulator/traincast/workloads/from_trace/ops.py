@@ -6,7 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from traincast.devices.op import Op, Precision
+from traincast.config.choices import Precision
+from traincast.devices.op import Op
 from traincast.devices.roofline import ARITHMETIC
 from traincast.traces.trace import RankTrace
 from traincast.workloads.from_trace.marks import Marks
@@ -20,6 +21,7 @@ _PRECISIONS: tuple[tuple[Precision, str], ...] = (
     ("fp16", r"fp?16|half|h884|h1688|h16816|hgemm|nvjet_h"),
     ("tf32", r"tf32|s1688gemm"),
 )
+MAIN_KERNEL = 0.8  # of an operator's time: such a kernel has the operator's shape
 
 
 def build_ops(timeline: TracedTimeline) -> tuple[Op, ...]:
@@ -51,6 +53,7 @@ def build_ops(timeline: TracedTimeline) -> tuple[Op, ...]:
                 known.flops * share if known else None,
                 known.bytes * share if known else None,
                 known.fixed_bytes * share if known else 0.0,
+                known.shape if known and share >= MAIN_KERNEL else None,
             )
         )
     return tuple(ops)

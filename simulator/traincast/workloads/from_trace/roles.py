@@ -4,10 +4,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from traincast.devices.op import Axis, Operation
 from traincast.traces.trace import Collective, Step
 from traincast.workloads.from_trace.axes import REDUCTIONS, axes_of
 from traincast.workloads.from_trace.marks import Marks, is_large, issued_in, synchronising_from
-from traincast.workloads.workload import Axis, Operation
 
 # Gradients are those of the last pass. Shards are reduce-scattered gradients, all-reduced again under hybrid sharding.
 Role = Literal["gradients", "earlier gradients", "shards", "buffers", "parameters", "exchange"]

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from traincast.devices.op import Operation
 from traincast.traces.tensors import element_type
 from traincast.traces.trace import Floats, Ints
 from traincast.workloads.from_trace.marks import Marks
@@ -17,7 +18,7 @@ from traincast.workloads.from_trace.passes import Passes
 from traincast.workloads.from_trace.roles import Use
 from traincast.workloads.from_trace.timeline import TracedTimeline
 from traincast.workloads.from_trace.traced_mesh import TracedMesh
-from traincast.workloads.workload import Operation, ShardUnit
+from traincast.workloads.workload import ShardUnit
 
 PADDING = 0.02  # a gather this much larger than its gradients holds padding, not frozen weights
 

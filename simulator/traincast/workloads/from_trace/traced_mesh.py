@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from traincast.devices.op import Axis
 from traincast.traces.trace import RankTrace
 from traincast.units import counted
 from traincast.workloads.from_trace.axes import MODEL_AXES, recorded_sizes
 from traincast.workloads.from_trace.roles import Use
-from traincast.workloads.workload import Axis, Sharding
+from traincast.workloads.workload import Sharding
 
 
 @dataclass(frozen=True)

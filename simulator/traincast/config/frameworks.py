@@ -1,0 +1,140 @@
+"""Training frameworks, each as data: the few physical choices that it makes, and its defaults for the settings.
+
+The choices are read from each framework's source.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from traincast.config.choices import Precision
+
+Defaults = Mapping[str, bool | int | float | str]  # as `--set` takes them
+
+# Models with learned positions up to this size train on one GPU, and are usually run from a plain script.
+MOST_SCRIPT_PARAMETERS = 2e9
+
+
+@dataclass(frozen=True)
+class Framework:
+    """A framework's choices. The defaults are those of a well-tuned language-model trainer."""
+
+    spellings: str  # a pattern for its name in a table, whose words are in lower case and parted by spaces
+    general: bool = False  # a library for any model, with no recipe or tuning of its own
+    # Under 16-bit precision: `autocast` keeps fp32 weights and residuals, and casts for each product; `sharded` keeps
+    # fp32 weights and gathers them in 16 bits; `master` keeps 16-bit weights, and fp32 ones in the optimiser.
+    weights: Literal["autocast", "sharded", "master"] = "master"
+    fp32_gradients: bool = True
+    fused: bool = True  # norms, rotary positions and gated activations are one kernel each
+    loss: Literal["plain", "in-place", "fused"] = "plain"  # cross-entropy: copies of the logits, one copy, one kernel
+    fused_optimizer: bool = True
+    tuned: bool = False  # the GPU's clocks and kernels are set for the model
+    fused_accumulation: bool = False  # the product for a weight's gradient adds straight into the stored gradient
+    overlaps_backward: bool = True  # a tensor-parallel exchange in backward runs beside the weight's gradient
+    selective: Literal["attention", "operators"] = "attention"  # what selective recomputation repeats
+    stops_recomputing: bool = False  # before a layer's last product, whose output backward does not need
+    dropout: bool = False  # whatever the model's own setting
+    validated: bool = True  # published runs of it were compared with the model
+    caution: str = ""  # what is known to be wrong about its traffic, which also widens the interval
+    defaults: Defaults = field(default_factory=dict)
+    before: "tuple[int, Framework] | None" = None  # a year, and what its releases until then were like
+
+    def release(self, year: int | None) -> "Framework":
+        """Return the framework as it was in `year`; by default, as it is today."""
+        return self.before[1].release(year) if year and self.before and year < self.before[0] else self
+
+
+_DISTRIBUTED_OPTIMIZER: Defaults = {
+    "strategy": "fsdp",
+    "zero_stage": 1,
+    "flat_buffers": True,
+    "accumulate_in_buckets": True,
+    "reduce_precision": "stored",
+    "bucket_size": 160_000_000,  # Megatron's 40 million parameters
+}
+_PYTORCH = Framework(
+    "(py)?torch|hugging ?face|transformers",
+    general=True,
+    weights="autocast",
+    fused_optimizer=False,
+    stops_recomputing=True,
+    fused=False,
+    overlaps_backward=False,
+)
+# Megatron-LM before Transformer Engine, and its fork Megatron-DeepSpeed. All gradients are sent after the last
+# backward pass, and a stage waits for its sends.
+_MEGATRON_LEGACY = Framework(
+    "megatron deepspeed|megatron legacy|(gpt )?neox",
+    fp32_gradients=False,
+    dropout=True,
+    loss="in-place",
+    defaults={**_DISTRIBUTED_OPTIMIZER, "overlap": False, "pp_overlap": False},
+)
+_MEGATRON = Framework(  # with Transformer Engine
+    "megatron|mcore",
+    loss="in-place",
+    fused_accumulation=True,
+    defaults={**_DISTRIBUTED_OPTIMIZER, "gather_in_forward": True, "attention": "cudnn"},
+    before=(2024, _MEGATRON_LEGACY),
+)
+_NEMO = replace(_MEGATRON, spellings="nemo", fp32_gradients=False, tuned=True, loss="fused")  # NVIDIA's recipes
+_DEEPSPEED = Framework(
+    "deepspeed",
+    fp32_gradients=False,
+    fused=False,
+    overlaps_backward=False,
+    validated=False,
+    defaults={"strategy": "fsdp", "gather_in_forward": False},
+)
+# It waited for each gather, and had the host copy one slice for each rank (release 0.3.16).
+_EARLY_DEEPSPEED = replace(
+    _DEEPSPEED,
+    defaults={**_DEEPSPEED.defaults, "overlap": False},
+    caution="ZeRO-3 before 2022 was far slower on many GPUs than this.",
+)
+_LLM_FOUNDRY = Framework(
+    "llm ?foundry|composer", weights="sharded", stops_recomputing=True, loss="fused", defaults={"strategy": "fsdp"}
+)
+
+# A table's cell means the first whose spellings it holds.
+FRAMEWORKS: dict[str, Framework] = {
+    "megatron-legacy": _MEGATRON_LEGACY,
+    "torchtitan": Framework(
+        "torchtitan|automodel",  # NeMo's AutoModel is built on FSDP and DTensor too
+        weights="sharded",
+        stops_recomputing=True,
+        fused=False,
+        overlaps_backward=False,
+        selective="operators",
+        defaults={"strategy": "fsdp", "reduce_precision": "stored"},
+    ),
+    "megatron-bridge": replace(
+        _NEMO, spellings="megatron bridge", defaults={**_NEMO.defaults, "ep_dispatch": "deepep"}
+    ),
+    "nemo": _NEMO,
+    "megatron": _MEGATRON,
+    "deepspeed": replace(_DEEPSPEED, before=(2022, _EARLY_DEEPSPEED)),
+    "llm-foundry": replace(
+        _LLM_FOUNDRY, before=(2024, replace(_LLM_FOUNDRY, defaults={**_LLM_FOUNDRY.defaults, "attention": "triton"}))
+    ),
+    "nanotron": Framework("nanotron", defaults={**_DISTRIBUTED_OPTIMIZER, "pp_overlap": False, "balance_stages": True}),
+    "pytorch": _PYTORCH,
+    # Neither has DDP. MXNet's key-value store cuts large arrays up.
+    "tensorflow": replace(_PYTORCH, spellings=r"tensorflow\d?|tf\d?|keras", defaults={"strategy": "horovod"}),
+    "mxnet": replace(_PYTORCH, spellings="mxnet", defaults={"strategy": "horovod", "partitioned": True}),
+    "other": Framework("other", validated=False, defaults=_DISTRIBUTED_OPTIMIZER),
+}
+
+
+def usual_framework(*, is_large_decoder: bool, fine_tuned: bool) -> str:
+    """Return the framework of a job that names none. It never depends on the layout or the size of the cluster."""
+    return "megatron" if is_large_decoder and not fine_tuned else "pytorch"
+
+
+def usual_precision(
+    work: Literal["convolutions", "encoder", "decoder"], *, has_tf32: bool, has_bf16: bool
+) -> Precision:
+    """Return the precision of a job that names none. Plain PyTorch uses TF32 for convolutions only."""
+    if work == "decoder":
+        return "bf16" if has_bf16 else "fp16"
+    return "tf32" if work == "convolutions" and has_tf32 else "fp32"

@@ -1,0 +1,141 @@
+"""A transformer's blocks: the embedding, a layer with what it recomputes, and the head with its loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from traincast.devices.op import Op
+from traincast.models.architecture import Attention, Experts, Layer, Mlp
+from traincast.models.attention import attention
+from traincast.models.counts import BERT_SEGMENTS, IMAGE_CHANNELS, position_rows
+from traincast.models.experts import mixture
+from traincast.models.modules import Modules
+from traincast.models.tape import FP32, Compute, Item, Send, Tape
+
+# torchtitan's selective policy repeats every second product. In a Llama layer those are this share of all.
+REPEATED_PRODUCTS = 0.4
+
+# What adds the operations of each kind of mixer and MLP to a layer's tape.
+_SUBLAYERS: dict[type, Callable[[Modules, Tape, str, Any], None]] = {
+    Attention: attention,
+    Mlp: Modules.mlp,
+    Experts: mixture,
+}
+
+
+def embedding(modules: Modules) -> Tape:
+    model, tape, hidden = modules.model, Tape(), modules.model.hidden
+    if model.family == "vit":
+        patches = modules.batch * (modules.sequence - 1)
+        inputs = IMAGE_CHANNELS * model.patch**2
+        modules.linear(tape, "embeddings.patch", inputs, hidden, bias=True, tokens=patches, in_layer=False)
+        _table(modules, tape, "embeddings.class", 1)
+    else:
+        _table(modules, tape, "embeddings.token", _own_words(modules))
+        if modules.config.tp > 1:  # each rank holds some of the words
+            size = modules.tokens * hidden * modules.size
+            if modules.splits_sequence:
+                tape.add([Send("reduce-scatter", size, "tp")], [Send("all-gather", size, "tp")])
+            else:
+                tape.add([Send("all-reduce", size, "tp")], [])
+    if model.positions:
+        _table(modules, tape, "embeddings.position", position_rows(model, modules.sequence))
+    if model.family == "bert":
+        _table(modules, tape, "embeddings.segment", BERT_SEGMENTS)
+        modules.norm(tape, "embeddings.norm", hidden)
+    return tape
+
+
+def _own_words(modules: Modules) -> int:
+    return -(-modules.model.vocabulary // modules.config.tp)
+
+
+def _table(modules: Modules, tape: Tape, name: str, rows: int) -> None:
+    """Its gradient is as large as the table, however few rows were used."""
+    elements, used = rows * modules.model.hidden, modules.tokens * modules.model.hidden * modules.residual_size
+    trained = modules.parameters(tape, name, weight=elements)
+    stored = modules.residual_size + (modules.residual_size + 2 * modules.gradient_size) * (
+        modules.config.accumulation > 1
+    )
+    gradient = modules.ops.stream(name, 2 * used, kind="embedding", fixed=elements * stored)
+    tape.add([modules.ops.stream(name, 3 * used, kind="embedding")], [Compute(gradient, trained)] if trained else [])
+
+
+def layer(modules: Modules, own: Layer) -> Tape:
+    model, tape, norm_first = modules.model, Tape(), modules.model.family != "bert"
+    for part, sublayer in (("attention", own.mixer), ("mlp", own.mlp)):
+        if norm_first:
+            modules.norm(tape, f"{part}_norm", model.hidden)
+        _SUBLAYERS[type(sublayer)](modules, tape, part, sublayer)
+        modules.residual(tape, f"{part}.residual")
+        if not norm_first:
+            modules.norm(tape, f"{part}_norm", model.hidden)
+    # Backward holds the gradients of the widest activation's output and input, and of the residual.
+    widest = modules.tokens * own.mlp.active_ffn // modules.config.tp * (3 if own.mlp.gated else 2)
+    tape.working_bytes = max(widest * modules.size, tape.core_bytes)
+    if modules.config.recompute != "none":
+        _recompute(modules, tape)
+    return tape
+
+
+def _recompute(modules: Modules, tape: Tape) -> None:
+    """Trade saved activations for operations that backward runs again first."""
+    layer_input = modules.own_tokens * modules.model.hidden * modules.residual_size
+    if modules.config.recompute == "full":
+        again, kept = tape.forward, float(layer_input)
+        if modules.framework.stops_recomputing and modules.model.family != "bert" and not modules.dropout:
+            again = again[
+                : max(at for at, item in enumerate(again) if isinstance(item, Compute) and item.op.kind == "matmul")
+            ]
+            again = again[:-1] if isinstance(again[-1], Send) else again
+    elif modules.framework.selective == "attention":
+        again, kept = tape.core, tape.saved_bytes - tape.core_bytes
+    else:
+        again = [_in_part(item) for item in tape.forward if item not in tape.core and not _is_kept_exchange(item)]
+        kept = min(tape.saved_bytes, layer_input + (1 - REPEATED_PRODUCTS) * tape.product_bytes)
+    tape.backward.append(list(again))
+    tape.working_bytes += tape.saved_bytes - kept
+    tape.saved_bytes = kept
+
+
+def _is_kept_exchange(item: Item) -> bool:
+    return isinstance(item, Send) and item.operation != "all-gather"
+
+
+def _in_part(item: Item) -> Item:
+    if isinstance(item, Send) or item.op.kind != "matmul":
+        return item
+    op: Op = item.op
+    return Compute(replace(op, seconds=op.seconds * REPEATED_PRODUCTS, flops=(op.flops or 0) * REPEATED_PRODUCTS))
+
+
+def head(modules: Modules) -> Tape:
+    """BERT's is that of pre-training: the masked-word head at every position, and next-sentence on the first."""
+    model, tape, hidden, batch = modules.model, Tape(), modules.model.hidden, modules.batch
+    if model.family == "bert":
+        modules.linear(tape, "head.transform", hidden, hidden, bias=True, tokens=modules.own_tokens, in_layer=False)
+        modules.activation(tape, "head.activation", modules.own_tokens * hidden)
+    modules.norm(tape, "head.norm", hidden)
+    if model.family == "vit":
+        modules.linear(tape, "head", hidden, model.vocabulary, bias=True, tokens=batch, in_layer=False)
+        _loss(modules, tape, batch * model.vocabulary)
+        return tape
+    words, shared = _own_words(modules), model.tied_embeddings and modules.config.pp == 1
+    bias = model.family == "bert"
+    modules.linear(tape, "head", hidden, words, "columns", bias=bias, in_layer=False, shared_weight=shared, padded=True)
+    _loss(modules, tape, modules.tokens * words)
+    if model.family == "bert":
+        modules.linear(tape, "pooler", hidden, hidden, bias=True, tokens=batch, in_layer=False)
+        modules.linear(tape, "next_sentence", hidden, 2, bias=True, tokens=batch, in_layer=False)
+    return tape
+
+
+def _loss(modules: Modules, tape: Tape, logits: int) -> None:
+    """Cross-entropy saves fp32 probabilities. Unfused, it goes over an fp32 copy of the logits several times."""
+    size = modules.size
+    loss = "fused" if modules.config.compiled else modules.framework.loss
+    forward, backward = (2 * size + FP32, FP32 + size) if loss == "fused" else (size + 4 * FP32, 5 * FP32 + size)
+    working = 2 * FP32 if loss == "plain" else size
+    modules.pointwise(tape, "loss", logits * forward, logits * backward, logits * FP32)
+    tape.working_bytes = logits * working

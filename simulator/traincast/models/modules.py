@@ -1,0 +1,235 @@
+"""The modules that transformers are made of, as one rank runs them: linear layers, norms and activations.
+
+Tensor parallelism follows Megatron (arXiv:1909.08053), and sequence parallelism arXiv:2205.05198.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from msgspec.structs import replace
+
+from traincast.config.choices import Precision
+from traincast.config.frameworks import Framework
+from traincast.config.resolve import JobConfig
+from traincast.devices.op import Op
+from traincast.models.architecture import Architecture, Mlp
+from traincast.models.tape import FP32, Compute, Item, OpMaker, Send, Tape, TrainedTensor
+
+VOCABULARY_MULTIPLE = 128
+
+Kernels = tuple[int, int]  # in forward, and in backward
+FUSED_KERNELS: Kernels = (1, 1)
+# Of Hugging Face's eager code, counted on fake tensors.
+RMS_NORM_KERNELS, ROTARY_KERNELS, GATE_KERNELS = (6, 14), (10, 14), (2, 3)
+
+
+@dataclass(frozen=True)
+class Modules:
+    model: Architecture
+    config: JobConfig
+    ops: OpMaker
+    batch: int
+    sequence: int
+    precision: Precision  # of the layers' products
+    domain_gpus: int  # that NVLink joins
+
+    @cached_property
+    def framework(self) -> Framework:
+        return self.config.trainer
+
+    @cached_property
+    def tokens(self) -> int:
+        """That a rank's products see."""
+        return self.batch * self.sequence // self.config.cp
+
+    @cached_property
+    def splits_sequence(self) -> bool:
+        return self.config.tp > 1 and self.config.sequence_parallel
+
+    @cached_property
+    def own_tokens(self) -> int:
+        """That a rank's norms and residuals see."""
+        return -(-self.tokens // self.config.tp) if self.splits_sequence else self.tokens
+
+    @cached_property
+    def size(self) -> int:
+        """Bytes of one activation."""
+        return self.ops.pricer.element_bytes
+
+    @cached_property
+    def residual_size(self) -> int:
+        return FP32 if self.framework.weights == "autocast" else self.size
+
+    @cached_property
+    def gradient_size(self) -> int:
+        return FP32 if self.framework.fp32_gradients else self.size
+
+    @cached_property
+    def fused(self) -> bool:
+        return self.framework.fused or self.config.compiled
+
+    @cached_property
+    def _casts(self) -> bool:
+        return self.framework.weights == "autocast" and self.size != FP32
+
+    @cached_property
+    def dropout(self) -> bool:
+        return self.model.dropout or self.framework.dropout
+
+    def parameters(
+        self, tape: Tape, name: str, axis: Literal["dp", "expert_dp"] = "dp", **elements: int
+    ) -> tuple[TrainedTensor, ...]:
+        """Return those of a module's parameters that are trained."""
+        if self.config.lora_rank:
+            tape.frozen_elements += sum(elements.values())
+            return ()
+        return tuple(TrainedTensor(f"{name}.{part}", count, axis) for part, count in elements.items() if count)
+
+    def linear(
+        self,
+        tape: Tape,
+        name: str,
+        inputs: int,
+        outputs: int,
+        split: Literal["columns", "rows"] | None = None,
+        *,
+        bias: bool = False,
+        tokens: int | None = None,
+        saves: bool = True,
+        in_layer: bool = True,
+        shared_weight: bool = False,
+        padded: bool = False,
+    ) -> None:
+        """The sizes are this rank's. Split by columns it takes the whole input; by rows it sums outputs."""
+        tokens, tp = tokens or self.tokens, self.config.tp
+        split = split if tp > 1 else None
+        overlaps = bool(split and self.config.tp_overlap and self.splits_sequence and in_layer)
+        precision = self.precision if in_layer else self.ops.pricer.precision
+        trained = self.parameters(tape, name, bias=bias * outputs, weight=0 if shared_weight else inputs * outputs)
+        if padded and self.framework.weights != "autocast":  # trainers pad a vocabulary to suit the tensor cores
+            outputs = -(-outputs // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
+        product = self.ops.product(name, tokens, inputs, outputs, precision=precision, pieces=tp if overlaps else 1)
+        input_gradient = self.ops.product(f"{name} input gradient", tokens, outputs, inputs, precision=precision)
+        forward: list[Op | Item] = [*self._cast(name, inputs * outputs), product]
+        later: list[Op | Item] = []
+        if not self.config.lora_rank:
+            gradient = self.ops.product(
+                f"{name} weight gradient", inputs, tokens, outputs, precision=precision, grows="k"
+            )
+            later = self.weight_gradient(gradient, trained, inputs * outputs, bias * tokens * outputs)
+        elif in_layer:
+            self._adapter(name, tokens, inputs, outputs, forward, later)
+        backward: list[Op | Item] = [input_gradient, *later]
+        if split:
+            forward, backward = self._joined(
+                split, tokens * (inputs if split == "columns" else outputs), forward, backward, overlaps
+            )
+        regathers = split == "columns" and self.splits_sequence and self.framework.overlaps_backward
+        saved = tokens * inputs * (1 if precision == "fp8" else self.size) / (tp if regathers else 1)
+        copy = inputs * outputs * self.size if self._casts else 0  # of the weights, which autocast keeps for backward
+        tape.add(forward, backward, copy + (saved if saves and later else 0.0))
+        tape.product_bytes += (self.own_tokens if split == "rows" else tokens) * outputs * self.size
+
+    def _cast(self, name: str, elements: int) -> list[Op]:
+        if not self._casts:
+            return []
+        return [self.ops.stream(f"{name} cast", 0, fixed=elements * (FP32 + self.size))]
+
+    def weight_gradient(
+        self, product: Op, trained: tuple[TrainedTensor, ...], elements: int, summed: int = 0
+    ) -> list[Op | Item]:
+        """Return the product for a weight's gradient, and what stores that and a bias's sum."""
+        framework, traffic = self.framework, 0
+        if self._casts:
+            traffic += self.size + FP32
+        if self.config.accumulation > 1 and not framework.fused_accumulation and framework.weights != "sharded":
+            traffic += 2 * self.gradient_size + self.residual_size
+        if framework.fused_accumulation:  # the product ends by reading and writing the stored gradient
+            more = elements * (2 * self.gradient_size - self.size)
+            product = replace(product, seconds=product.seconds + self.ops.stream("", 0, kernels=0, fixed=more).seconds)
+        if not traffic and not summed:
+            return [Compute(product, trained, weights_only=True)]
+        store = self.ops.stream(f"{product.name} store", summed * self.size, fixed=elements * traffic)
+        return [Compute(product, weights_only=True), Compute(store, trained, weights_only=True)]
+
+    def _adapter(
+        self, name: str, tokens: int, inputs: int, outputs: int, forward: list[Op | Item], later: list[Op | Item]
+    ) -> None:
+        rank, product = self.config.lora_rank or 0, self.ops.product
+        for part, rows, columns in (("lora_A", inputs, rank), ("lora_B", rank, outputs)):
+            forward.append(product(f"{name}.{part}", tokens, rows, columns))
+            trained = (TrainedTensor(f"{name}.{part}.weight", rows * columns),)
+            later[:0] = [
+                product(f"{name}.{part} input gradient", tokens, columns, rows),
+                Compute(product(f"{name}.{part} weight gradient", rows, tokens, columns), trained, weights_only=True),
+            ]
+        forward.append(self.ops.stream(f"{name} adapter sum", 3 * tokens * outputs * self.size))
+
+    def _joined(
+        self, split: str, elements: int, forward: list[Op | Item], backward: list[Op | Item], overlaps: bool
+    ) -> tuple[list[Op | Item], list[Op | Item]]:
+        """Return a linear layer's passes with the exchanges of tensor parallelism."""
+        size = elements * self.size
+        gather = [Send("all-gather", size, "tp", beside=int(overlaps))] if self.splits_sequence else []
+        total = Send("reduce-scatter" if self.splits_sequence else "all-reduce", size, "tp")
+        if split == "rows":
+            return [total._replace(beside=len(forward)), *forward] if overlaps else [*forward, total], [
+                *gather,
+                *backward,
+            ]
+        hides = (self.framework.overlaps_backward or overlaps) and len(backward) > 1 and not self.config.splits_backward
+        again = [one._replace(beside=1) for one in gather] if hides and self.framework.overlaps_backward else []
+        return [*gather, *forward], [*again, backward[0], total._replace(beside=int(hides)), *backward[1:]]
+
+    def norm(self, tape: Tape, name: str, width: int, rows: int | None = None, *, of_residual: bool = True) -> None:
+        """PyTorch has one kernel for a layer norm; an unfused RMS norm is several passes in fp32."""
+        elements, size = (rows or self.own_tokens) * width, self.residual_size if of_residual else self.size
+        trained = self.parameters(tape, name, weight=width, bias=width * (self.model.norm == "layer" and of_residual))
+        cast = size + self.size if size != self.size else 0
+        if self.fused or self.model.norm == "layer":
+            forward, backward, saved, kernels = 2 * size + cast, 5 * size + cast, size, FUSED_KERNELS
+        else:
+            forward, backward, saved = 4 * self.size + 7 * FP32, 7 * self.size + 14 * FP32, FP32 + self.size
+            kernels = RMS_NORM_KERNELS
+        tape.add(
+            [self.ops.stream(name, elements * forward, kind="norm", kernels=kernels[0])],
+            [Compute(self.ops.stream(name, elements * backward, kind="norm", kernels=kernels[1]), trained)],
+            elements * saved,
+        )
+
+    def pointwise(
+        self,
+        tape: Tape,
+        name: str,
+        forward: float,
+        backward: float,
+        saves: float = 0.0,
+        unfused: Kernels = FUSED_KERNELS,
+    ) -> None:
+        """`forward`, `backward` and `saves` are bytes."""
+        ahead, back = FUSED_KERNELS if self.fused else unfused
+        tape.add(
+            [self.ops.stream(name, forward, kernels=ahead)], [self.ops.stream(name, backward, kernels=back)], saves
+        )
+
+    def activation(self, tape: Tape, name: str, elements: int, *, gated: bool = False) -> None:
+        """`elements` are those of its output."""
+        passes = (2, 3, 1) if not gated else (3, 5, 2) if self.fused else (5, 9, 3)
+        forward, backward, saves = (count * elements * self.size for count in passes)
+        self.pointwise(tape, name, forward, backward, saves, GATE_KERNELS if gated else FUSED_KERNELS)
+
+    def residual(self, tape: Tape, name: str) -> None:
+        elements = self.own_tokens * self.model.hidden
+        mask = 0 if not self.dropout else 1 if self.fused else 2 * self.size + 1
+        forward, backward = (
+            2 * self.residual_size + self.size + mask,
+            3 * self.residual_size + (2 * self.size + 1) * self.dropout,
+        )
+        self.pointwise(tape, name, elements * forward, elements * backward, elements * self.dropout)
+
+    def mlp(self, tape: Tape, name: str, mlp: Mlp) -> None:
+        hidden, own = self.model.hidden, -(-mlp.ffn // self.config.tp)
+        self.linear(tape, f"{name}.up", hidden, own * (2 if mlp.gated else 1), "columns", bias=mlp.bias)
+        self.activation(tape, f"{name}.activation", self.tokens * own, gated=mlp.gated)
+        self.linear(tape, f"{name}.down", own, hidden, "rows", bias=mlp.bias)

@@ -1,1 +1,0 @@
-"""Measurement tables: filling their empty throughputs, and scoring that against published ones."""
