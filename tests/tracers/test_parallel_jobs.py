@@ -125,6 +125,6 @@ def test_a_recording_is_cut_into_pipeline_stages_by_its_blocks(folder):
     job = job_of(folder / "ddp", 3, pp=3)
     assert [memory.parameters for memory in stage_memories(job)] == [2 * MATRIX, 2 * MATRIX, 3 * MATRIX]
     assert [len(chunk.own(job.workload.gradients)) for chunk in job.chunks] == [2, 2, 3]
-    sent, notes = simulated(folder / "ddp", 3, pp=3)
+    sent, notes = simulated(folder / "ddp", 3, pp=3, accumulation=3)
     assert sent["send-receive"] == 3 * 2 * 2 * (8 * 32 * 4)  # three micro-batches cross two cuts, there and back
     assert "find_unused_parameters" in notes

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -36,11 +37,11 @@ class Patches:
         self.put(owner, name, uncompiled(patched) if compilable else patched)
 
     def everywhere(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """Do as `around`, also in the modules that have already imported the function."""
+        """Do as `around`, also in the modules that have already imported the function, or an earlier patch of it."""
         original = getattr(owner, name)
         for module in list(sys.modules.values()):
             for alias, value in list(getattr(module, "__dict__", {}).items()):
-                if value is original:
+                if type(value) is FunctionType and original in (value, vars(value).get("__wrapped__")):
                     self.around(module, alias, wrapper)
 
     def put(self, owner: Any, name: str, value: Any) -> None:

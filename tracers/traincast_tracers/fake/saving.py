@@ -69,10 +69,12 @@ class Saves:
             raise Recorded
         if not isinstance(target, str | os.PathLike):
             raise NeedsValues("the script saves a checkpoint before its second step")
-        say(f"note: {os.fsdecode(target)} was not written: its tensors are fake")
+        say(f"note: {os.fsdecode(target)} was not written: the model is fake")
 
     def _save(self, original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._holds_fakes(obj):
+        # A schedule's or a generator's state belongs to the checkpoint too, and a real run would resume from it.
+        is_part = not self._walled and self._fakes.any_made and isinstance(f, str | os.PathLike)
+        if not is_part and not self._holds_fakes(obj):
             original(obj, f, *args, **kwargs)
         elif self._walled:
             original({}, f, *args, **kwargs)
