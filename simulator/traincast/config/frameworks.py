@@ -25,8 +25,7 @@ class Framework:
     # fp32 weights and gathers them in 16 bits; `master` keeps 16-bit weights, and fp32 ones in the optimiser.
     weights: Literal["autocast", "sharded", "master"] = "master"
     fp32_gradients: bool = True
-    fused: bool = True  # norms, rotary positions and gated activations are one kernel each
-    loss: Literal["plain", "in-place", "fused"] = "plain"  # cross-entropy: copies of the logits, one copy, one kernel
+    cross_entropy: Literal["copies", "in-place", "one-kernel"] = "copies"  # what its plain loss does with the logits
     fused_optimizer: bool = True
     tuned: bool = False  # the GPU's clocks and kernels are set for the model
     fused_accumulation: bool = False  # the product for a weight's gradient adds straight into the stored gradient
@@ -45,6 +44,7 @@ class Framework:
 
 
 _DISTRIBUTED_OPTIMIZER: Defaults = {
+    "fused_kernels": True,
     "strategy": "fsdp",
     "zero_stage": 1,
     "flat_buffers": True,
@@ -53,35 +53,37 @@ _DISTRIBUTED_OPTIMIZER: Defaults = {
     "bucket_size": 160_000_000,  # Megatron's 40 million parameters
 }
 _PYTORCH = Framework(
-    "(py)?torch|hugging ?face|transformers",
+    "(py)?torch",
     general=True,
     weights="autocast",
     fused_optimizer=False,
     stops_recomputing=True,
-    fused=False,
     overlaps_backward=False,
 )
+# Trainer, TRL and Accelerate, on DDP or FSDP.
+_HUGGING_FACE = replace(_PYTORCH, spellings="hugging ?face|hf|transformers|trl|accelerate", fused_optimizer=True)
 # Megatron-LM before Transformer Engine, and its fork Megatron-DeepSpeed. All gradients are sent after the last
 # backward pass, and a stage waits for its sends.
 _MEGATRON_LEGACY = Framework(
     "megatron deepspeed|megatron legacy|(gpt )?neox",
     fp32_gradients=False,
     dropout=True,
-    loss="in-place",
+    cross_entropy="in-place",
     defaults={**_DISTRIBUTED_OPTIMIZER, "overlap": False, "pp_overlap": False},
 )
 _MEGATRON = Framework(  # with Transformer Engine
     "megatron|mcore",
-    loss="in-place",
+    cross_entropy="in-place",
     fused_accumulation=True,
     defaults={**_DISTRIBUTED_OPTIMIZER, "gather_in_forward": True, "attention": "cudnn"},
     before=(2024, _MEGATRON_LEGACY),
 )
-_NEMO = replace(_MEGATRON, spellings="nemo", fp32_gradients=False, tuned=True, loss="fused")  # NVIDIA's recipes
+_NEMO = replace(
+    _MEGATRON, spellings="nemo", fp32_gradients=False, tuned=True, cross_entropy="one-kernel"
+)  # NVIDIA's recipes
 _DEEPSPEED = Framework(
     "deepspeed",
     fp32_gradients=False,
-    fused=False,
     overlaps_backward=False,
     validated=False,
     defaults={"strategy": "fsdp", "gather_in_forward": False},
@@ -93,7 +95,11 @@ _EARLY_DEEPSPEED = replace(
     caution="ZeRO-3 before 2022 was far slower on many GPUs than this.",
 )
 _LLM_FOUNDRY = Framework(
-    "llm ?foundry|composer", weights="sharded", stops_recomputing=True, loss="fused", defaults={"strategy": "fsdp"}
+    "llm ?foundry|composer",
+    weights="sharded",
+    stops_recomputing=True,
+    cross_entropy="one-kernel",
+    defaults={"strategy": "fsdp", "fused_kernels": True},
 )
 
 # A table's cell means the first whose spellings it holds.
@@ -103,7 +109,6 @@ FRAMEWORKS: dict[str, Framework] = {
         "torchtitan|automodel",  # NeMo's AutoModel is built on FSDP and DTensor too
         weights="sharded",
         stops_recomputing=True,
-        fused=False,
         overlaps_backward=False,
         selective="operators",
         defaults={"strategy": "fsdp", "reduce_precision": "stored"},
@@ -118,6 +123,7 @@ FRAMEWORKS: dict[str, Framework] = {
         _LLM_FOUNDRY, before=(2024, replace(_LLM_FOUNDRY, defaults={**_LLM_FOUNDRY.defaults, "attention": "triton"}))
     ),
     "nanotron": Framework("nanotron", defaults={**_DISTRIBUTED_OPTIMIZER, "pp_overlap": False, "balance_stages": True}),
+    "huggingface": _HUGGING_FACE,
     "pytorch": _PYTORCH,
     # Neither has DDP. MXNet's key-value store cuts large arrays up.
     "tensorflow": replace(_PYTORCH, spellings=r"tensorflow\d?|tf\d?|keras", defaults={"strategy": "horovod"}),
@@ -128,7 +134,9 @@ FRAMEWORKS: dict[str, Framework] = {
 
 def usual_framework(*, is_large_decoder: bool, fine_tuned: bool) -> str:
     """Return the framework of a job that names none. It never depends on the layout or the size of the cluster."""
-    return "megatron" if is_large_decoder and not fine_tuned else "pytorch"
+    if fine_tuned:
+        return "huggingface"
+    return "megatron" if is_large_decoder else "pytorch"
 
 
 def usual_precision(

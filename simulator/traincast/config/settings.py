@@ -107,7 +107,7 @@ def _framework(name: str) -> str:
 
 Ways = Annotated[Count, Field(le=4096)]
 Stages = Annotated[Count, Field(le=MAX_STAGES)]
-ShareOfStep = Annotated[NotNegative, Field(le=1), OrPercent, AsText]
+Share = Annotated[NotNegative, Field(le=1), OrPercent, AsText]
 FrameworkName = Annotated[str, AfterValidator(_framework), AnyCase, WithJsonSchema({"enum": list(FRAMEWORKS)})]
 AnyPrecision = Annotated[Precision, BeforeValidator(parse_precision), WithJsonSchema({"type": "string"})]
 Compression = Annotated[Literal["none", "fp16", "bf16"] | float, BeforeValidator(_compression), AsText]
@@ -138,10 +138,16 @@ class Settings(Section):
     """A workload that lends a trace the gradient sizes that it lacks."""
     traced_on: Annotated[str | None, _job()] = None
     """The GPU that a trace ran on, if it does not say."""
-    framework: Annotated[FrameworkName, _job(default="megatron to pre-train a large decoder, else pytorch")] = "pytorch"
+    framework: Annotated[
+        FrameworkName, _job(default="huggingface for LoRA, megatron for other large decoders, else pytorch")
+    ] = "pytorch"
     """The software that runs the job, which brings its own defaults."""
     year: Annotated[Annotated[Count, Field(ge=2000, le=2100)] | None, _job(default="today's releases")] = None
     """The year of the software's release, for an older run. Its defaults of that year then apply."""
+    offload: Annotated[Literal["none", "optimizer", "parameters", "activations"], AnyCase, _job()] = "none"
+    """What the host's memory holds in place of the GPU's. Parameters take the optimiser with them."""
+    power_limit_w: Annotated[Positive | None, _job(default="the GPU's own")] = None
+    """Watts to which each GPU is held."""
 
     sequence: Annotated[Annotated[Count, Field(le=2**22)] | None, _model(flag=True, default="the model's")] = None
     """Tokens in a sample of a transformer."""
@@ -159,20 +165,50 @@ class Settings(Section):
     """Tensor-parallel exchanges run beside the products that they feed. It needs sequence_parallel."""
     cp_method: Annotated[Literal["ring", "all-to-all"], AnyCase, _model(needs="cp")] = "ring"
     """Keys and values go round a ring, or each GPU gets the whole sequence for some of the heads."""
-    ep_dispatch: Annotated[Literal["all-to-all", "deepep"], AnyCase, _model(needs="ep")] = "all-to-all"
-    """DeepEP sends a token once to each node, or to each GPU within one, however many of its experts are there."""
+    ep_dispatch: Annotated[Literal["all-to-all", "all-gather", "deepep"], AnyCase, _model(needs="ep")] = "all-to-all"
+    """A token goes to each of its experts, to all GPUs, or (DeepEP) once to each node or GPU that holds some."""
+    ep_overlap: Annotated[bool, _model(needs="ep")] = False
+    """The experts' exchanges run beside another micro-batch's compute."""
+    routing: Annotated[Literal["balanced", "real"], AnyCase, _model()] = "balanced"
+    """A benchmark forces tokens evenly over the experts; a real router does not."""
     expert_imbalance: Annotated[Positive, Field(ge=1, le=1024), _model(needs="ep")] = 1.0
     """The tokens that the busiest GPU's experts get, over the mean."""
     recompute: Annotated[Literal["none", "selective", "full"], AnyCase, _model()] = "none"
     """The activations that backward computes again, to save memory."""
+    recompute_share: Annotated[Share, _model(needs="recompute", values=("full",))] = 1.0
+    """The share of the layers that are computed again."""
     attention: Annotated[AttentionKernel, AnyCase, _model(default="flash")] = "flash-2"
     """The attention kernel. Standard writes out all the scores, and flash is the framework's usual fused one."""
     compiled: Annotated[bool, _model()] = False
     """torch.compile fuses the small operations, and launches them for less."""
+    cuda_graphs: Annotated[bool, _model(default=_FRAMEWORKS_OWN)] = False
+    """The host replays each pass as one graph, and launches no single operation."""
+    fused_kernels: Annotated[bool, _model(default=_FRAMEWORKS_OWN)] = False
+    """Norms, rotary positions and gated activations are one kernel each, as Liger's are."""
+    loss: Annotated[Literal["plain", "chunked", "fused"], AnyCase, _model(default=_FRAMEWORKS_OWN)] = "plain"
+    """Cross-entropy over all logits at once, over a part at a time, or fused with the output layer as Liger's is."""
+    optimizer: Annotated[Literal["adamw", "adamw-8bit", "adafactor", "muon", "sgd"], AnyCase, _model()] = "adamw"
+    """The optimiser, which sets the state that is kept and the work of the update."""
+    state_precision: Annotated[Literal["fp32", "bf16"], AnyCase, _model()] = "fp32"
+    """Trained weights are fp32 or have an fp32 copy; or weights, gradients and moments are all in 16 bits."""
+    fp8_scaling: Annotated[Literal["tensor", "row", "block"], AnyCase, _model(needs="precision", values=("fp8",))] = (
+        "tensor"
+    )
+    """What shares one scale factor."""
+    document_length: Annotated[Count | None, _model(default="the sequence")] = None
+    """Tokens in the mean document of a packed sequence. Attention stays within each document."""
+    padding: Annotated[Annotated[Share, Field(lt=1)], _model()] = 0.0
+    """The share of a batch's tokens that are padding."""
     launch_cost: Annotated[Seconds, _model()] = FITTED["launch/operation"]
     """The host's time to launch one operation or exchange, in eager mode."""
     lora_rank: Annotated[Ways | None, _model()] = None
     """Freeze the model, and train adapters of this rank on the projections of its attention and dense MLPs."""
+    lora_targets: Annotated[Literal["attention", "all"], AnyCase, _model(needs="lora_rank")] = "all"
+    """The projections that get adapters."""
+    frozen_precision: Annotated[
+        Annotated[Literal["nf4", "int4", "int8"], AnyCase] | None, _model(needs="lora_rank")
+    ] = None
+    """The frozen layers' weights are quantised, as in QLoRA."""
 
     pp: Annotated[Stages, About("Pipelines", flag=True)] = 1
     """Pipeline stages."""
@@ -201,6 +237,8 @@ class Settings(Section):
     """False sends gradients only after backward has ended."""
     compression: Annotated[Compression, _replicas()] = "none"
     """Gradients travel as fp16 or bf16, or shrunk by a ratio: 4 sends a quarter of the bytes."""
+    reduce_bits: Annotated[Literal[16, 32] | None, _replicas(default=_FRAMEWORKS_OWN)] = None
+    """The width in which gradients are reduced."""
     bucket_size: Annotated[Size | None, _replicas("ddp", default="as traced, or 1 MiB and then 25 MiB")] = None
     """DDP's bucket_cap_mb, with a unit."""
     broadcast_buffers: Annotated[bool, _replicas("ddp")] = True
@@ -246,9 +284,9 @@ class Settings(Section):
         Annotated[Positive, Field(ge=1, le=10)] | None, _host("as traced, or the library's")
     ] = None
     """How many times longer compute takes beside a collective."""
-    jitter: Annotated[ShareOfStep | None, _host("as traced, or modelled")] = None
+    jitter: Annotated[Share | None, _host("as traced, or modelled")] = None
     """Relative standard deviation of one rank's step."""
-    bookkeeping: Annotated[ShareOfStep | None, _host("the strategy's")] = None
+    bookkeeping: Annotated[Share | None, _host("the strategy's")] = None
     """The share by which the framework lengthens a step on two or more ranks."""
     data: Annotated[Annotated[Literal["real", "synthetic"], AnyCase] | None, _host("not known")] = None
     """Real says that a loader of unknown speed feeds the job, which makes its steps less even."""

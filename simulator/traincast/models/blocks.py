@@ -134,8 +134,8 @@ def head(modules: Modules) -> Tape:
 def _loss(modules: Modules, tape: Tape, logits: int) -> None:
     """Cross-entropy saves fp32 probabilities. Unfused, it goes over an fp32 copy of the logits several times."""
     size = modules.size
-    loss = "fused" if modules.config.compiled else modules.framework.loss
-    forward, backward = (2 * size + FP32, FP32 + size) if loss == "fused" else (size + 4 * FP32, 5 * FP32 + size)
-    working = 2 * FP32 if loss == "plain" else size
+    loss = "one-kernel" if modules.config.compiled else modules.framework.cross_entropy
+    forward, backward = (2 * size + FP32, FP32 + size) if loss == "one-kernel" else (size + 4 * FP32, 5 * FP32 + size)
+    working = 2 * FP32 if loss == "copies" else size
     modules.pointwise(tape, "loss", logits * forward, logits * backward, logits * FP32)
     tape.working_bytes = logits * working

@@ -67,7 +67,7 @@ class Modules:
 
     @cached_property
     def fused(self) -> bool:
-        return self.framework.fused or self.config.compiled
+        return self.config.fused_kernels or self.config.compiled
 
     @cached_property
     def _casts(self) -> bool:

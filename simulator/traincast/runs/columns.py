@@ -43,7 +43,16 @@ WORDS: dict[str, Mapping[str, Any]] = {
     "cp_method": {"all ?(to|2) ?all|a2a|ulysses": "all-to-all", "ring|p2p": "ring"},
     "data": {"synthetic|synth|fake|dummy|random": "synthetic", "real": "real"},
     "server_placement": {"co ?located": "colocated", "dedicated": "dedicated", "host|cpu": "host"},
+    "loss": {"fused|liger|cut": "fused", "chunked": "chunked", "plain": "plain"},
+    "optimizer": {
+        r"(adamw? ?)?8 ?bit": "adamw-8bit",
+        "adafactor": "adafactor",
+        "muon": "muon",
+        "sgd": "sgd",
+        "adamw?": "adamw",
+    },
     **dict.fromkeys(("overlap", "compiled", "sequence_parallel", "tp_overlap", "embedding_slots"), YES_NO),
+    **dict.fromkeys(("fused_kernels", "cuda_graphs", "ep_overlap"), YES_NO),
 }
 _STRATEGIES = {
     "byteps": "byteps",
