@@ -56,7 +56,7 @@ class JobConfig(Settings):
         return JobConfig.of_checked(kept | {"schedule": "zb-1p" if self.splits_backward else "1f1b"})
 
 
-_ALSO_OPERATIONS = ("framework", "year", "batch", "precision")
+_ALSO_OPERATIONS = ("framework", "year", "batch", "precision", "image_size")
 
 
 @lru_cache(maxsize=4096)

@@ -151,6 +151,8 @@ class Settings(Section):
 
     sequence: Annotated[Annotated[Count, Field(le=2**22)] | None, _model(flag=True, default="the model's")] = None
     """Tokens in a sample of a transformer."""
+    images: Annotated[Index, Field(le=4096), _model()] = 0
+    """Images in a sample, for a model with a vision tower. Their tokens are among those of the sequence."""
     tp: Annotated[Ways, _model(flag=True)] = 1
     """Tensor parallelism: GPUs that share each layer."""
     cp: Annotated[Ways, _model(flag=True)] = 1

@@ -26,18 +26,36 @@ class LatentAttention:
     value_dim: int = 128
 
 
+@dataclass(frozen=True)
+class Indexer:
+    """Scores every earlier token, so that sparse attention can choose its keys (arXiv:2512.02556)."""
+
+    heads: int
+    head_dim: int
+
+    def matrix_weights(self, hidden: int, query_rank: int) -> int:
+        return query_rank * self.heads * self.head_dim + hidden * (self.head_dim + self.heads)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """Full, windowed or latent attention."""
+    """Full, windowed, latent or sparse attention."""
 
     heads: int
     kv_heads: int
     head_dim: int  # of queries and keys
     window: int = 0  # tokens that it looks back; zero: all
+    reach: Literal["sliding", "chunked", "sparse"] = "sliding"  # the window's tokens: the last, its chunk's, or chosen
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False  # queries and keys are normalised by head
+    norm_per_head: bool = False  # those norms have weights for each head
+    rotary: bool = True  # unless the model has a table of positions
+    output_gate: bool = False
+    sinks: bool = False  # each head has a learned score that draws attention from all the keys
+    kv_projections: int = 2  # one: the keys are also the values; none: both are an earlier layer's
     latent: LatentAttention | None = None
+    indexer: Indexer | None = None
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -49,27 +67,39 @@ class Attention:
     def value_dim(self) -> int:
         return self.latent.value_dim if self.latent else self.head_dim
 
+    def projected_width(self, heads: int, kv_heads: int) -> int:
+        """Return the width of the queries, their gate, the keys and the values of so many heads."""
+        return ((1 + self.output_gate) * heads + self.kv_projections * kv_heads) * self.head_dim
+
     def matrix_weights(self, hidden: int) -> int:
         queries = self.heads * self.head_dim
         if not (latent := self.latent):
-            return hidden * (2 * queries + 2 * self.kv_heads * self.head_dim)
+            return hidden * (queries + self.projected_width(self.heads, self.kv_heads))
         query = latent.query_rank * (hidden + queries) if latent.query_rank else hidden * queries
         expanded = self.heads * (self.head_dim - latent.rotary_dim + latent.value_dim)
         keys_and_values = hidden * (latent.kv_rank + latent.rotary_dim) + latent.kv_rank * expanded
-        return query + keys_and_values + self.heads * latent.value_dim * hidden
+        indexer = self.indexer.matrix_weights(hidden, latent.query_rank) if self.indexer else 0
+        return query + keys_and_values + indexer + self.heads * latent.value_dim * hidden
 
     def parameters(self, hidden: int) -> int:
-        biases = self.output_bias * hidden + self.qkv_bias * (self.heads + 2 * self.kv_heads) * self.head_dim
-        norms = self.qk_norm * 2 * self.head_dim + (self.latent.query_rank + self.latent.kv_rank if self.latent else 0)
-        return self.matrix_weights(hidden) + biases + norms
+        biases = self.output_bias * hidden + self.qkv_bias * self.projected_width(self.heads, self.kv_heads)
+        normed = self.heads + self.kv_heads if self.norm_per_head else 1 + bool(self.kv_projections)
+        norms = self.qk_norm * normed * self.head_dim + (2 * self.indexer.head_dim if self.indexer else 0)
+        if self.latent:
+            norms += self.latent.query_rank + self.latent.kv_rank
+        return self.matrix_weights(hidden) + biases + norms + self.sinks * self.heads
 
     def attended_keys(self, sequence: int, *, causal: bool) -> float:
         """Return how many keys the average query is scored against."""
         reach = min(self.window or sequence, sequence)
+        if causal and self.reach == "chunked":
+            return (sequence // reach * reach**2 + (sequence % reach) ** 2) / (2 * sequence)
         return reach - reach**2 / (2 * sequence) if causal else sequence
 
     def token_flops(self, hidden: int, sequence: int, *, causal: bool) -> float:
         scores = self.attended_keys(sequence, causal=causal) * self.heads * (self.head_dim + self.value_dim)
+        if self.indexer:
+            scores += sequence / (2 if causal else 1) * self.indexer.heads * (self.indexer.head_dim + 1)
         return 2 * (self.matrix_weights(hidden) + scores)
 
     def rules(self, split: Settings) -> Rules:
@@ -84,6 +114,61 @@ class Attention:
             f"cp_method: all-to-all needs tp x cp ({tp * cp}) to divide the {heads} attention heads",
         )
         yield cp > 1 and split.attention == "standard" and not by_heads, "cp_method: ring needs flash attention"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scan:
+    """A state that is carried along the sequence, a chunk at a time, after a short convolution.
+
+    It is Mamba-2's state-space scan (arXiv:2405.21060), or with `delta` linear attention by the gated delta rule
+    (arXiv:2412.06464).
+    """
+
+    heads: int
+    groups: int  # of heads that share their queries and keys, which are Mamba's C and B
+    key_dim: int  # Mamba's state size
+    value_dim: int
+    convolution: int  # its width in tokens
+    chunk: int
+    delta: bool = False
+    convolution_bias: bool = False
+    bias: bool = False
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def convolved(self) -> int:
+        return 2 * self.groups * self.key_dim + self.inner
+
+    @property
+    def projected_width(self) -> int:
+        """The convolution's input, the output's gate, and each head's decay and, with `delta`, its rate of writing."""
+        return self.convolved + self.inner + (1 + self.delta) * self.heads
+
+    @property
+    def small_parameters(self) -> int:
+        """Those of the convolution, the decay, the output's norm and Mamba's skip connection."""
+        rest = 2 * self.heads + self.value_dim if self.delta else 3 * self.heads + self.inner
+        return self.convolved * (self.convolution + self.convolution_bias) + rest
+
+    def parameters(self, hidden: int) -> int:
+        biases = self.bias * (self.projected_width + hidden)
+        return hidden * (self.projected_width + self.inner) + biases + self.small_parameters
+
+    def scan_flops(self, *, shared_scores: bool = True) -> float:
+        """Return a token's FLOPs in the scan: scores within its chunk, and reading and writing the state."""
+        scored = 2 * self.heads if self.delta else self.groups if shared_scores else self.heads
+        return 2 * (self.chunk * (scored * self.key_dim + self.inner) + (2 + self.delta) * self.key_dim * self.inner)
+
+    def token_flops(self, hidden: int, sequence: int, *, causal: bool) -> float:
+        products = hidden * (self.projected_width + self.inner) + self.convolved * self.convolution
+        return 2 * products + self.scan_flops(shared_scores=causal)
+
+    def rules(self, split: Settings) -> Rules:
+        ways = split.tp * split.cp
+        yield self.heads % ways, f"tp x cp ({ways}) must divide the {self.heads} heads of the scans of {{name}}"
 
 
 @dataclass(frozen=True)
@@ -114,6 +199,9 @@ class Experts:
     shared_ffn: int = 0  # of the shared experts together
     shared_gate: bool = False  # a learned gate weighs the shared experts
     gated: bool = True
+    bias: bool = False  # of the routed experts and the router
+    scaled_router: bool = False  # the router's input, and each expert's output, have a learned scale
+    latent: int = 0  # tokens are projected to this width before they are sent to the experts
 
     def __post_init__(self) -> None:
         if self.top_k > self.count:
@@ -125,10 +213,20 @@ class Experts:
         return self.top_k * self.ffn + self.shared_ffn
 
     def parameters(self, hidden: int) -> int:
-        return hidden * ((2 + self.gated) * (self.count * self.ffn + self.shared_ffn) + self.count + self.shared_gate)
+        return self._weights(hidden, self.count) + self.count * self.expert_biases(hidden) + self.router_extras(hidden)
+
+    def expert_biases(self, hidden: int) -> int:
+        return self.bias * ((1 + self.gated) * self.ffn + hidden)
+
+    def router_extras(self, hidden: int) -> int:
+        return self.bias * self.count + self.scaled_router * (hidden + self.count)
+
+    def _weights(self, hidden: int, experts: int) -> int:
+        mlps = (2 + self.gated) * (experts * self.ffn * (self.latent or hidden) + self.shared_ffn * hidden)
+        return mlps + hidden * (self.count + self.shared_gate + 2 * self.latent)
 
     def token_flops(self, hidden: int) -> float:
-        return 2 * hidden * ((2 + self.gated) * self.active_ffn + self.count + self.shared_gate)
+        return 2 * self._weights(hidden, self.top_k)
 
     def rules(self, split: Settings) -> Rules:
         yield self.count % split.ep, f"ep: {split.ep} must divide the {self.count} experts of {{name}}"
@@ -136,13 +234,72 @@ class Experts:
         yield split.expert_imbalance > self.count, f"expert_imbalance: cannot pass the {self.count} experts"
 
 
-Mixer = Attention  # what carries information between tokens
+@dataclass(frozen=True)
+class Absent:
+    """Stands for the mixer of a layer that has only an MLP, and the other way round."""
+
+    heads: int = 0
+    active_ffn: int = 0
+    gated: bool = False
+
+    def parameters(self, hidden: int) -> int:
+        return 0
+
+    def token_flops(self, hidden: int, sequence: int = 0, *, causal: bool = False) -> float:
+        return 0.0
+
+    def rules(self, split: Settings) -> Rules:
+        yield from ()
+
+
+@dataclass(frozen=True)
+class LayerEmbedding:
+    """A layer's own narrow embedding of each token, which gates one more sublayer, as in the small Gemma 4 models."""
+
+    vocabulary: int
+    width: int
+
+    def parameters(self, hidden: int) -> int:
+        return (self.vocabulary + 3 * hidden) * self.width
+
+
+Mixer = Attention | Scan | Absent  # what carries information between tokens
 
 
 @dataclass(frozen=True)
 class Layer:
     mixer: Mixer
-    mlp: Mlp | Experts
+    mlp: Mlp | Experts | Absent
+    extra_norms: int = 0  # besides the one of each sublayer
+    embedding: LayerEmbedding | None = None
+
+    @property
+    def sublayers(self) -> list[tuple[str, Attention | Scan | Mlp | Experts | LayerEmbedding]]:
+        """Its parts by name, each of which has a norm and a residual connection."""
+        parts = {"attention": self.mixer, "mlp": self.mlp, "embedding": self.embedding}
+        return [(name, part) for name, part in parts.items() if part and not isinstance(part, Absent)]
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A head that scores a few labels, in place of the one that pre-training uses."""
+
+    labels: int  # zero: the model has no head
+    bias: bool = True
+    pooler: bool = False  # a dense layer on the first token comes before it
+    per_token: bool = True  # otherwise it sees only the first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tower:
+    """An encoder of images or sound, whose output joins the text's embeddings."""
+
+    kind: Literal["vision", "audio"] = "vision"
+    parameters: int  # all, with the projection to the text's width
+    encoder: "Architecture | None" = None  # its layers, whose sequence is the patches of one usual image
+    patch_width: int = 0  # the numbers in one patch
+    merged: int = 1  # patches that become one token of the text
+    projections: tuple[tuple[int, int], ...] = ()  # the inputs and outputs of the linear layers on those tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +316,10 @@ class Architecture:
     norm: Literal["layer", "rms"] = "rms"
     dropout: bool = False
     patch: int = 0  # a ViT's, in pixels a side
+    next_sentence: bool = True  # a BERT's pre-training has this second head
+    classifier: Classifier | None = None
+    towers: tuple[Tower, ...] = ()
+    quantised: Literal["nf4", "int4", "int8"] | None = None  # how its checkpoint stores the layers' weights
     omitted: tuple[str, ...] = ()  # parts of the published model that are left out, for the user to be told
 
     @cached_property
@@ -170,6 +331,10 @@ class Architecture:
     def experts(self) -> Experts | None:
         """Those of its first layer that has any."""
         return next((layer.mlp for layer in self.kinds if isinstance(layer.mlp, Experts)), None)
+
+    @cached_property
+    def vision(self) -> Tower | None:
+        return next((tower for tower in self.towers if tower.encoder), None)
 
     def broken_rule(self, split: Settings, name: str) -> str | None:
         """Return the first rule that this split of the model breaks."""

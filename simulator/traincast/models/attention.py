@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from traincast.devices.op import FusedAttention, Op
+from traincast.models import additions
 from traincast.models.architecture import Attention
 from traincast.models.modules import ROTARY_KERNELS, Modules
 from traincast.models.tape import FP32, Item, Send, Tape, as_item
@@ -17,16 +18,17 @@ def attention(modules: Modules, tape: Tape, name: str, own: Attention) -> None:
         for part in ("query", "key", "value"):
             modules.linear(tape, f"{name}.{part}", model.hidden, model.hidden, bias=own.qkv_bias, saves=part == "query")
     else:
-        width = (heads + 2 * kv_heads) * own.head_dim
+        width = own.projected_width(heads, kv_heads)
         modules.linear(tape, f"{name}.qkv", model.hidden, width, "columns", bias=own.qkv_bias)
     if own.qk_norm:
-        for part, count in (("query_norm", heads), ("key_norm", kv_heads)):
+        for part, count in (("query_norm", heads), ("key_norm", kv_heads))[: 1 + bool(own.kv_projections)]:
             modules.norm(tape, f"{name}.{part}", own.head_dim, modules.tokens * count, of_residual=False)
-    if not model.positions:  # unfused, it works on an fp32 copy
+    if own.rotary and not model.positions:  # unfused, it works on an fp32 copy
         rotated = modules.tokens * (heads + kv_heads) * own.head_dim
         traffic = rotated * (2 * modules.size if modules.fused else 2 * modules.size + 4 * FP32)
         modules.pointwise(tape, f"{name}.rotary", traffic, traffic, unfused=ROTARY_KERNELS)
     _core(modules, tape, name, own, heads, kv_heads)
+    additions.to_attention(modules, tape, name, own, heads, kv_heads)
     modules.linear(tape, f"{name}.output", heads * own.value_dim, model.hidden, "rows", bias=own.output_bias)
 
 

@@ -6,12 +6,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from traincast.devices.op import Op
-from traincast.models.architecture import Attention, Experts, Layer, Mlp
+from traincast.models import additions
+from traincast.models.architecture import Attention, Classifier, Experts, Layer, LayerEmbedding, Mlp, Scan
 from traincast.models.attention import attention
 from traincast.models.counts import BERT_SEGMENTS, IMAGE_CHANNELS, position_rows
 from traincast.models.experts import mixture
 from traincast.models.modules import Modules
+from traincast.models.scan import scan
 from traincast.models.tape import FP32, Compute, Item, Send, Tape
+from traincast.models.towers import add_towers
 
 # torchtitan's selective policy repeats every second product. In a Llama layer those are this share of all.
 REPEATED_PRODUCTS = 0.4
@@ -21,6 +24,8 @@ _SUBLAYERS: dict[type, Callable[[Modules, Tape, str, Any], None]] = {
     Attention: attention,
     Mlp: Modules.mlp,
     Experts: mixture,
+    Scan: scan,
+    LayerEmbedding: additions.layer_embedding,
 }
 
 
@@ -44,6 +49,7 @@ def embedding(modules: Modules) -> Tape:
     if model.family == "bert":
         _table(modules, tape, "embeddings.segment", BERT_SEGMENTS)
         modules.norm(tape, "embeddings.norm", hidden)
+    add_towers(modules, tape, layer)
     return tape
 
 
@@ -64,27 +70,36 @@ def _table(modules: Modules, tape: Tape, name: str, rows: int) -> None:
 
 def layer(modules: Modules, own: Layer) -> Tape:
     model, tape, norm_first = modules.model, Tape(), modules.model.family != "bert"
-    for part, sublayer in (("attention", own.mixer), ("mlp", own.mlp)):
+    for part, sublayer in own.sublayers:
         if norm_first:
             modules.norm(tape, f"{part}_norm", model.hidden)
         _SUBLAYERS[type(sublayer)](modules, tape, part, sublayer)
+        if isinstance(sublayer, Experts):
+            additions.to_experts(modules, tape, part, sublayer)
         modules.residual(tape, f"{part}.residual")
         if not norm_first:
             modules.norm(tape, f"{part}_norm", model.hidden)
+    for at in range(own.extra_norms):
+        modules.norm(tape, f"output_norm_{at}", model.hidden)
     # Backward holds the gradients of the widest activation's output and input, and of the residual.
     widest = modules.tokens * own.mlp.active_ffn // modules.config.tp * (3 if own.mlp.gated else 2)
     tape.working_bytes = max(widest * modules.size, tape.core_bytes)
     if modules.config.recompute != "none":
-        _recompute(modules, tape)
+        _recompute(modules, tape, ends_in_product=not own.extra_norms)
     return tape
 
 
-def _recompute(modules: Modules, tape: Tape) -> None:
+def _recompute(modules: Modules, tape: Tape, *, ends_in_product: bool) -> None:
     """Trade saved activations for operations that backward runs again first."""
     layer_input = modules.own_tokens * modules.model.hidden * modules.residual_size
     if modules.config.recompute == "full":
         again, kept = tape.forward, float(layer_input)
-        if modules.framework.stops_recomputing and modules.model.family != "bert" and not modules.dropout:
+        if (
+            modules.framework.stops_recomputing
+            and modules.model.family != "bert"
+            and not modules.dropout
+            and ends_in_product
+        ):
             again = again[
                 : max(at for at, item in enumerate(again) if isinstance(item, Compute) and item.op.kind == "matmul")
             ]
@@ -113,6 +128,8 @@ def _in_part(item: Item) -> Item:
 def head(modules: Modules) -> Tape:
     """BERT's is that of pre-training: the masked-word head at every position, and next-sentence on the first."""
     model, tape, hidden, batch = modules.model, Tape(), modules.model.hidden, modules.batch
+    if model.classifier:
+        return _classifier(modules, model.classifier)
     if model.family == "bert":
         modules.linear(tape, "head.transform", hidden, hidden, bias=True, tokens=modules.own_tokens, in_layer=False)
         modules.activation(tape, "head.activation", modules.own_tokens * hidden)
@@ -125,9 +142,23 @@ def head(modules: Modules) -> Tape:
     bias = model.family == "bert"
     modules.linear(tape, "head", hidden, words, "columns", bias=bias, in_layer=False, shared_weight=shared, padded=True)
     _loss(modules, tape, modules.tokens * words)
-    if model.family == "bert":
+    if model.family == "bert" and model.next_sentence:
         modules.linear(tape, "pooler", hidden, hidden, bias=True, tokens=batch, in_layer=False)
         modules.linear(tape, "next_sentence", hidden, 2, bias=True, tokens=batch, in_layer=False)
+    return tape
+
+
+def _classifier(modules: Modules, own: Classifier) -> Tape:
+    tape, hidden = Tape(), modules.model.hidden
+    rows = modules.own_tokens if own.per_token else modules.batch
+    if modules.model.family != "bert":
+        modules.norm(tape, "head.norm", hidden)
+    if own.pooler:
+        modules.linear(tape, "pooler", hidden, hidden, bias=True, tokens=modules.batch, in_layer=False)
+    if own.labels:
+        modules.linear(tape, "head", hidden, own.labels, bias=own.bias, tokens=rows, in_layer=False)
+    scores = rows * max(1, own.labels) * FP32
+    modules.pointwise(tape, "loss", 2 * scores, 2 * scores, scores)
     return tape
 
 

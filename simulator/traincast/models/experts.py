@@ -17,7 +17,8 @@ def mixture(modules: Modules, tape: Tape, name: str, experts: Experts) -> None:
     ways, held = config.expert_tp, experts.count // config.ep
     routed = own * experts.top_k
     received = round(routed * (config.expert_imbalance if config.ep > 1 else 1.0))
-    row, scores = model.hidden * modules.size, own * experts.count * FP32
+    hidden = experts.latent or model.hidden
+    row, scores = hidden * modules.size, own * experts.count * FP32
     modules.linear(
         tape, f"{name}.router", model.hidden, experts.count + experts.shared_gate, tokens=own, in_layer=False
     )
@@ -35,9 +36,9 @@ def mixture(modules: Modules, tape: Tape, name: str, experts: Experts) -> None:
     back: list[Op | Item] = [*sort, *scatter, *dispatch, permute]
     width, tokens = experts.ffn // ways, -(-received * ways // (held * TOKEN_MULTIPLE)) * TOKEN_MULTIPLE
     tape.add(outward, back)
-    _grouped(modules, tape, f"{name}.experts.up", held, tokens, model.hidden, width * (2 if experts.gated else 1))
+    _grouped(modules, tape, f"{name}.experts.up", held, tokens, hidden, width * (2 if experts.gated else 1))
     modules.activation(tape, f"{name}.experts.activation", held * tokens * width, gated=experts.gated)
-    _grouped(modules, tape, f"{name}.experts.down", held, tokens, width, model.hidden)
+    _grouped(modules, tape, f"{name}.experts.down", held, tokens, width, hidden)
     tape.add(back, outward)
     if experts.shared_ffn:
         modules.mlp(tape, f"{name}.shared", Mlp(experts.shared_ffn, experts.gated))
