@@ -33,7 +33,7 @@ from traincast.network.load import to_topology
 from traincast.predict.one_collective import outcome
 
 MIN_BYTES = 2**20
-TABLES = "Tables of 11 clusters, from TCP to GB200 NVL72"
+TABLES = "Tables of 16 clusters, from TCP to GB200 NVL72"
 LOGS = "Logs of 9 more"
 NVLINK = "One NVLink node, A100 to GB300, four operations"
 PCIE = "One PCIe node of 2 to 8 GPUs, its tree unknown"

@@ -42,9 +42,8 @@ network:
   infiniband-hdr: {transport: rdma, bandwidth: 200 Gbit/s}
   infiniband-ndr: {transport: rdma, bandwidth: 400 Gbit/s}
   infiniband-xdr: {transport: rdma, bandwidth: 800 Gbit/s}
-  # These three take RDMA's defaults; no collective measured on them was at hand.
+  # These two take RDMA's defaults; no collective measured on them was at hand.
   slingshot-10: {transport: rdma, bandwidth: 100 Gbit/s}
-  slingshot-11: {transport: rdma, bandwidth: 200 Gbit/s}
   omni-path: {transport: rdma, bandwidth: 100 Gbit/s}
   # nccl-tests on two p4d nodes (aws-samples/aws-efa-eks@9d6557e, README) peaks at 43.8 of 50 GB/s.
   # The latency is set from the smallest all-reduces on p3dn, p4d, p4de and p5 nodes (110 to 230 us). Those of the
@@ -53,3 +52,28 @@ network:
   efa-100g:
     {transport: rdma, bandwidth: 100 Gbit/s, efficiency: 0.88, latency: 30 us, plugin_latency: 75 us, simple_only: true}
   efa-400g: {transport: rdma, bandwidth: 400 Gbit/s, efficiency: 0.88, latency: 30 us, plugin_latency: 75 us}
+  # Slingshot 11 runs NCCL through the same libfabric plugin, which there reports no latency and posts each message
+  # from the CPU, with no grouped receives. Its NICs hang off the CPU (sites set NCCL_NET_GDR_LEVEL=PHB), which rules
+  # out LL128. The gap is fitted to NREL/ESIFHPC4@79a1402 (Kestrel) and ROCm/rccl issue 1490. Neither has an
+  # all-to-all: that share is assumed, from a report of one system on which it took over twice RDMA's time.
+  slingshot-11:
+    {transport: rdma, bandwidth: 200 Gbit/s, message_gap: 18 us, ll128: false, all_to_all_efficiency: 0.5}
+  # Google's GPUDirect over TCP, on A3 High (4 NICs) and A3 Mega (8). Payload goes between NIC and GPU memory and no
+  # host thread copies it, so both count as RDMA. Algorithms and protocol are those of Google's launch scripts
+  # (GoogleCloudPlatform/container-engine-accelerators). The other figures are fitted to one two-node cluster each
+  # (dstackai/dstack@511c318; for TCPXO also lessizzmore/create-a3mega-ztan-fork@346b825).
+  tcpx-200g:  # the host's kernel still runs TCP
+    transport: rdma
+    bandwidth: 200 Gbit/s
+    efficiency: 0.51
+    latency: 25 us
+    message_gap: 55 us
+    simple_only: true
+    algorithms: ring
+  tcpxo-200g:  # the NIC runs it
+    transport: rdma
+    bandwidth: 200 Gbit/s
+    efficiency: 0.94
+    latency: 17 us
+    simple_only: true
+    algorithms: [ring, tree]

@@ -31,6 +31,9 @@ TCP_VARIATION = FITTED["tcp/variation"]
 # that rate: in an all-to-all (from one cluster, Polaris), and in a tree on two nodes (from that and three jobs).
 TCP_ALL_TO_ALL, TCP_TWO_NODE_TREE = 0.5, 0.65
 
+# NCCL halves a tree's chunks, down to this many bytes, until it has enough for each level (its src/enqueue.cc).
+_LEAST_TREE_CHUNK, _TREE_CHUNKS_PER_LEVEL = 32 * 1024, 4
+
 # A channel holds a fixed number of a GPU's cores, so fewer channels than this slow compute less.
 _CHANNELS_FOR_FULL_SLOWDOWN = 4
 
@@ -52,7 +55,8 @@ class Nccl(Ideal):
             "sharp": reduces and self.cluster.topology.network.sharp and self.tuning.crosses,
             "pat": operation in ("all-gather", "reduce-scatter") and group.per_domain == 1,
         }
-        enabled = self.settings.algorithms or possible
+        by_plugin = self.cluster.nic_link.algorithms if self.tuning.crosses else ()
+        enabled = self.settings.algorithms or by_plugin or possible
         return [name for name in possible if possible[name] and name in enabled] or ["ring"]
 
     def protocols(self, algorithm: str) -> list[str]:
@@ -66,6 +70,8 @@ class Nccl(Ideal):
 
     def link_efficiency(self, operation: Operation, algorithm: str) -> dict[LinkKind, float]:
         efficiency: dict[LinkKind, float] = {} if self.node_graph.nvlink else {"pcie": PCIE_EFFICIENCY}
+        if operation == "all-to-all" and (share := self.cluster.nic_link.all_to_all_efficiency) < 1:
+            efficiency["nic"] = share
         if self.node_graph.has_tcp_threads:
             slowest = 1 + TCP_VARIATION * math.sqrt(6) / math.pi * math.log(self.group.domains)
             efficiency["tcp"] = 1 / slowest
@@ -126,6 +132,8 @@ class Nccl(Ideal):
             efficiency, max_rate = efficiency * self.settings.tree_efficiency, max_rate * self.settings.tree_efficiency
         if method.algorithm == "direct":
             max_rate = FITTED["nccl/direct_rate"]
+        if self.tuning.crosses and (gap_s := self.cluster.nic_link.message_gap):
+            max_rate = min(max_rate, size / (gap_s * self._messages(operation, method, size)))
         overhead = _OVERHEAD[method.protocol]
         efficiency = min(1.0, efficiency * overhead)
         copies = method == Method("ring") or (operation == "all-to-all" and self.node_graph.nvlink)
@@ -133,6 +141,18 @@ class Nccl(Ideal):
         if copies and operation != "broadcast" and self.tuning.bandwidth == self.tuning.node_bandwidth:
             efficiency *= self._sending_share(operation)
         return Throughput(overhead, efficiency, max_rate)
+
+    def _messages(self, operation: Operation, method: Method, size: float) -> float:
+        """Return the fewest messages that one channel sends between nodes."""
+        group = self.group
+        if operation == "all-to-all":
+            return group.ranks - group.per_domain
+        if method.algorithm == "ring" and operation != "broadcast":  # one in every step
+            return group.ranks * self.tuning.sent(operation, method)
+        if method.algorithm == "tree":  # each chunk goes up, and comes down
+            depth = group.per_domain - 1 + math.log2(group.domains)
+            return 2 * min(_TREE_CHUNKS_PER_LEVEL * depth, size / (self.tuning.channels * _LEAST_TREE_CHUNK))
+        return 1
 
     def _sending_share(self, operation: Operation) -> float:
         """Return the share of its time in which a rank sends. Its channels also copy one shard locally."""

@@ -149,7 +149,8 @@ class Tuning:
     def allows_ll128(self) -> bool:
         nvlink = self.node_graph.nvlink
         inside = self.group.per_domain == 1 or (nvlink is not None and nvlink.lanes >= 6)
-        return inside and (not self.crosses or all(map(self.node_graph.is_direct, self.nics)))
+        between = self.nic_link.ll128 and all(map(self.node_graph.is_direct, self.nics))
+        return inside and (between or not self.crosses)
 
     def uses_nvls(self, method: Method) -> bool:
         return method.algorithm == "nvls" or (method.algorithm == "sharp" and has_nvls(self.group, self.node_graph))

@@ -8,12 +8,13 @@ from pydantic import model_validator
 
 from traincast.errors import InputError, suggest
 from traincast.files.document import read_document
-from traincast.files.schema import AnyCase, Bandwidth, Count, Fraction, NotNegative, SecondsOrZero, Section
+from traincast.files.schema import AnyCase, Bandwidth, Count, Fraction, NotNegative, OneOrMany, SecondsOrZero, Section
 from traincast.files.shipped import shipped_folder
 from traincast.files.text import hyphenated
 from traincast.units import format_bit_rate
 
 Transport = Literal["tcp", "rdma"]
+NcclAlgorithm = Annotated[Literal["ring", "tree", "nvls", "sharp", "pat"], AnyCase]
 
 # Share of the line rate that a large collective gets. TCP: 1,448 bytes of payload in a 1,514-byte frame.
 # RDMA: the middle of what nccl-tests reaches on six published clusters (64% to 98%), which is also
@@ -97,6 +98,14 @@ class NetworkLink(_Named):
     """The latency that a network plugin reports to NCCL. It enters only the choice of algorithm."""
     simple_only: bool = False
     """The plugin turns off NCCL's low-latency protocols, as it does where the NIC may reorder the bytes of a write."""
+    ll128: bool = True
+    """Whether NCCL may use LL128 between nodes. It does not where a NIC is reached through the CPU."""
+    message_gap: SecondsOrZero = 0.0
+    """The least time between a channel's messages, which the plugin posts from the CPU. NCCL's choice ignores it."""
+    algorithms: Annotated[tuple[NcclAlgorithm, ...], OneOrMany] = ()
+    """Those that the plugin's own NCCL_ALGO allows between nodes. By default, all."""
+    all_to_all_efficiency: Fraction = 1.0
+    """The share of its payload rate that a NIC keeps in an all-to-all."""
     price_per_hour: NotNegative | None = None
     """Rented: what each NIC adds to the node's price."""
     nic_price: NotNegative | None = None
@@ -107,6 +116,10 @@ class NetworkLink(_Named):
     @property
     def payload_share(self) -> float:
         return self.efficiency or EFFICIENCY[self.transport]
+
+    def share_in(self, operation: str) -> float:
+        """Return the share of the line rate that NCCL fills with this collective's data."""
+        return self.payload_share * (self.all_to_all_efficiency if operation == "all-to-all" else 1.0)
 
     @property
     def latency_s(self) -> float:

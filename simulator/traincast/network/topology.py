@@ -19,7 +19,7 @@ from traincast.files.schema import (
     Section,
     invalid,
 )
-from traincast.network.links import NetworkLink, NodeLink
+from traincast.network.links import NcclAlgorithm, NetworkLink, NodeLink
 
 VERSION = 1
 MAX_DEVICES_PER_NODE = 128
@@ -29,7 +29,6 @@ PerNode = Annotated[Count, Field(le=MAX_DEVICES_PER_NODE)]
 NodeCount = Annotated[Count, Field(le=MAX_NODES)]
 MessageBytes = Annotated[int, Field(ge=1)]
 Shape = Literal["switch", "leaf-spine", "fat-tree", "rail", "torus", "dragonfly", "graph"]
-NcclAlgorithm = Annotated[Literal["ring", "tree", "nvls", "sharp", "pat"], AnyCase]
 Placement = Annotated[Literal["packed", "spread", "random"], AnyCase]
 
 # The keys that each shape must have, and those that it may have.

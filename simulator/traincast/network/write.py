@@ -59,6 +59,6 @@ def _value(key: str, value: Any, in_bits: bool) -> Any:
         return value
     if key.endswith("bandwidth"):
         return f"{value * 8e-9:.8g} Gbit/s" if in_bits else f"{value * 1e-9:.8g} GB/s"
-    if key in ("latency", "launch_latency", "plugin_latency"):
+    if key in ("latency", "launch_latency", "plugin_latency", "message_gap"):
         return f"{value * 1e6:.8g} us"
     return float(f"{value:.8g}")

@@ -31,6 +31,7 @@ DATA_SHEET_SPREADS = {
     "mpi": (0.4, 0.5),  # assumed; an MPI that sends straight from the device is far faster
 }
 LATENCY_SPREAD = FITTED["data-sheet/latency"]
+MESSAGE_GAP_SPREAD = 0.5  # the steps of rings on two Slingshot systems differ by a factor of two
 SPREAD_PER_DOUBLING = FITTED["data-sheet/doubling"]
 # NCCL's figures for NVLink and PCIe are at most this share of their signalling rates.
 _NODE_PAYLOAD_SHARE = 0.83
@@ -167,8 +168,9 @@ def _line_rate_s(transfer: Transfer) -> float:
     """Return the time of a transfer's data on its busiest links, with no overhead of any kind."""
     seconds = 0.0
     for phase in transfer.phases:
-        payload = phase.bundles[0].load.cluster.nic_link.payload_share
-        shares = {"nic": payload, "fabric": payload, "nvlink": _NODE_PAYLOAD_SHARE, "pcie": _NODE_PAYLOAD_SHARE}
+        link = phase.bundles[0].load.cluster.nic_link
+        shares = {"nic": link.share_in(transfer.operation), "fabric": link.payload_share}
+        shares |= {"nvlink": _NODE_PAYLOAD_SHARE, "pcie": _NODE_PAYLOAD_SHARE}
         limits = (limit for bundle in phase.bundles for limit in bundle.load.limits.items())
         seconds += max((transfer.bytes * shares.get(kind, 0.0) / rate for kind, rate in limits), default=0.0)
     return seconds
@@ -199,6 +201,13 @@ def _reason(candidates: list[Candidate]) -> str:
     return reason
 
 
+def _gap_spread(ranks: Communicator, operation: Operation, size: int) -> float:
+    """Return the spread of a plugin's gap between messages, as far as those and not the links set the time."""
+    bundles = [bundle for phase in ranks.collective(operation, size).phases for bundle in phase.bundles]
+    is_bound = any(bundle.max_rate < bundle.load.rate * bundle.efficiency for bundle in bundles)
+    return MESSAGE_GAP_SPREAD if ranks.cluster.nic_link.message_gap and is_bound else 0.0
+
+
 def _spreads(
     ranks: Communicator, library: LibraryName, operation: Operation, size: int, seconds: float
 ) -> tuple[tuple[float, float], str]:
@@ -211,6 +220,10 @@ def _spreads(
         medium = "mpi"
     latency = LATENCY_SPREAD * _wait_s(ranks.collective(operation, size)) / seconds
     fast, slow = (math.hypot(spread, latency) for spread in DATA_SHEET_SPREADS[medium])
+    if medium == "rdma":
+        fast, slow = (math.hypot(spread, _gap_spread(ranks, operation, size)) for spread in (fast, slow))
+        # A plugin that left much of the line idle on one cluster may do better on the next.
+        fast = max(fast, -math.log(cluster.nic_link.share_in(operation)) / 2)
     slow = math.hypot(slow, SPREAD_PER_DOUBLING * math.log2(group.node_count))
     calibration, needed = cluster.topology.calibration, "network" if group.domains > 1 else "node"
     if calibration is None or needed not in calibration.measured or calibration.library != library:

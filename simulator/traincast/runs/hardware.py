@@ -27,15 +27,19 @@ MOST_TCP_GBPS = 25.0  # a network of unknown kind is taken to have RDMA if it is
 
 # Words, most telling first, and how the names of their links start in the catalogue.
 _NETWORKS = {
+    "tcpxo|fastrak": "tcpxo",
+    "tcpx|gpu ?direct (over )?tcp": "tcpx-",
     "tcp|sockets?|ipoib|ip over (infiniband|ib)": "ethernet",
     "efa(v?[1-4])?": "efa",
-    "slingshot": "slingshot",
+    "slingshot ?(1[01])?|ss ?1[01]|cassini|cxi": "slingshot",
     "omni ?path|opa": "omni-path",
     "roce(v[12])?": "roce",
     "infiniband|ib|[efhnqx]dr": "infiniband",
     "rdma": "roce",
     r"eth(ernet)?|\d*gb?e|gige|ena|gvnic": "ethernet",
 }
+# The NICs of a node, where a network comes with one design of node.
+_USUAL_NICS = {"slingshot-11": 4, "tcpx-200g": 4, "tcpxo-200g": 8}
 _INFINIBAND_RATES = {"qdr": 32.0, "fdr": 54.5, "edr|hdr ?100": 100.0, "hdr|ndr ?200": 200.0, "ndr": 400.0, "xdr": 800.0}
 
 
@@ -91,7 +95,8 @@ def _stated_network(cells: Cells, device: Device | None) -> dict[str, Any]:
     gbps = cells.number("network_gbps", zero=True)
     if name in link_catalogue("network") and not gbps:
         cells.read.add("network")
-        return {"network.link": name}
+        nics = cells.count("nics_per_node") or _USUAL_NICS.get(name)
+        return {"network.link": name} | ({"node.nics": nics} if nics else {})
     in_words = re.search(r"\b(\d{1,4}) ?g(b|be|e|bps|bit)?\b", cells.words("network"))
     each = float(in_words[1]) if in_words else cells.meaning("network", _INFINIBAND_RATES)
     if kind and (gbps := gbps or (each and each * (cells.count("nics_per_node") or 1))):
@@ -103,19 +108,21 @@ def _stated_network(cells: Cells, device: Device | None) -> dict[str, Any]:
 def _network(cells: Cells, kind: str, gbps: float, device: Device | None) -> dict[str, Any]:
     """A node's rate is taken to come from the NICs sold with its GPU, or from one faster NIC if it has one GPU."""
     installed = cells.count("gpus_per_node_installed") or cells.count("gpus_per_node") or USUAL_PER_NODE
-    nics = cells.count("nics_per_node") or min(installed, math.ceil(gbps / generation_of(device).nic_gbits))
-    links = link_catalogue("network")
-    names = [name for name in links if name.startswith(kind)]
-    nearest = min(names, key=lambda name: abs(math.log(_gbps(links[name]["bandwidth"]) * nics / gbps)))
-    exact = _gbps(links[nearest]["bandwidth"]) * nics == gbps
+    rates = _rates(kind)
+    each = min(generation_of(device).nic_gbits, max(rates.values()))
+    nics = cells.count("nics_per_node") or min(installed, math.ceil(gbps / each))
+    nearest = min(rates, key=lambda name: abs(math.log(rates[name] * nics / gbps)))
+    exact = rates[nearest] * nics == gbps
     return {
         "network.link": nearest if exact else {"name": nearest, "bandwidth": f"{gbps / nics} Gbit/s"},
         "node.nics": nics,
     }
 
 
-def _gbps(bandwidth: str) -> float:
-    return parse_bandwidth(bandwidth) * 8 / 1e9
+def _rates(kind: str) -> dict[str, float]:
+    """Return the Gbit/s of each link of this kind, slowest first."""
+    links = link_catalogue("network")
+    return {name: parse_bandwidth(links[name]["bandwidth"]) * 8 / 1e9 for name in links if name.startswith(kind)}
 
 
 def usual_cluster(cells: Cells, stated: dict[str, Any], fullest: int) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -170,6 +177,9 @@ def _usual_network(cells: Cells, device: Device, installed: int, nodes: int) -> 
     if not gbps:
         nics = cells.count("nics_per_node") or (installed if generation.sxm and generation.nic_gbits > 100 else 1)
         gbps = DEFAULT_TCP_GBPS if kind == "ethernet" else generation.nic_gbits * nics
+        fastest, each = list(_rates(kind).items())[-1]
+        if fastest in _USUAL_NICS and each <= generation.nic_gbits:
+            gbps = each * (cells.count("nics_per_node") or min(installed, _USUAL_NICS[fastest]))
         if nodes > 1:
             cells.assume("network_gbps", f"{gbps:g}")
             cells.guessed.add("network")

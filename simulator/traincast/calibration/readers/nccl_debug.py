@@ -11,7 +11,7 @@ from traincast.units import counted
 VARIABLE = re.compile(r"\b(NCCL_\w{1,40})(?:=| set by environment to )[\"']?([^\s\"']{1,200}?)\.?(?=[\s\"']|$)")
 
 _NETWORK = re.compile(r"(?:Using network |via NET/)(\w+)")
-_RDMA = re.compile(r"IB|AWS|Libfabric|OFI|UCX|gIB|RDMA|NCCL_RDMA", re.IGNORECASE)
+_RDMA = re.compile(r"IB|AWS|Libfabric|OFI|UCX|gIB|RDMA|NCCL_RDMA|GPUDirectTCPX|FasTrak", re.IGNORECASE)
 _CONNECTION = re.compile(r"via NET/[^/\n]{1,40}/(\d{1,4})(.{0,30})")
 _PORTS = re.compile(r"([\w.-]{1,80}):\d+:\d+ .{0,30}NET/IB : Using (.*)")
 _ALGORITHMS = {

@@ -1,6 +1,7 @@
 """Which NICs of NCCL's topology XML carry training traffic, and at what rate.
 
-A card's ports count as one NIC, as NCCL merges them. Its socket transport also lists virtual interfaces.
+A card's ports count as one NIC, as NCCL merges them. In a virtual machine it can list several cards under one PCI
+device; their GUIDs tell them apart. Its socket transport also lists virtual interfaces.
 """
 
 import re
@@ -33,7 +34,10 @@ class XmlNic:
 def nics_in(slots: list[Element], notes: list[str]) -> list[XmlNic]:
     """Return the NICs of the fastest kind that the node has, and note the others."""
     fused = {name for slot in slots for net in slot.iter("net") for name in _parts(net)}
-    cards = [_card(pci, _ports(pci, fused)) for slot in slots for pci in slot.iter("pci") if _is_nic(pci)]
+    devices = [pci for slot in slots for pci in slot.iter("pci") if _is_nic(pci)]
+    cards = [card for pci in devices for card in _cards(pci, _ports(pci, fused))]
+    if len(cards) > len(devices):
+        notes.append("Ports under one PCI device have GUIDs of their own, so each GUID is taken to be a card.")
     # An interface with no PCI device is a bridge or a tunnel; or a bond, or a virtual machine's only NIC.
     loose = [_card(slot, [net]) for slot in slots if slot.tag == "nic" for net in _ports(slot, fused)]
     real = [nic for nic in loose if nic.rdma or nic.name.startswith(("bond", "team"))]
@@ -69,6 +73,8 @@ def link_of(nics: list[XmlNic], notes: list[str]) -> dict[str, Any] | None:
         if nic.megabits in (0, 100_000, 400_000):
             return {"name": f"efa-{nic.megabits // 1000 or 100}g"}
         return {"name": "efa-400g", "bandwidth": f"{nic.megabits} Mbit/s"}
+    if nic.name.startswith("cxi") and nic.megabits in (0, 200_000):
+        return {"name": "slingshot-11"}
     return {"transport": "rdma" if nic.rdma else "tcp", "bandwidth": f"{nic.megabits} Mbit/s"} if nic.megabits else None
 
 
@@ -83,6 +89,14 @@ def _parts(net: Element) -> list[str]:
 
 def _ports(element: Element, fused: set[str]) -> list[Element]:
     return [net for net in element.iter("net") if net.get("net") != "0" and net.get("name") not in fused]
+
+
+def _cards(pci: Element, ports: list[Element]) -> list[XmlNic]:
+    """An RDMA card has one GUID for all its ports. A socket's GUID is only its number."""
+    whole, guids = _card(pci, ports), dict.fromkeys(port.get("guid") for port in ports)
+    if not whole.rdma:
+        return [whole]
+    return [_card(pci, [port for port in ports if port.get("guid") == guid]) for guid in guids]
 
 
 def _card(element: Element, ports: list[Element]) -> XmlNic:

@@ -60,6 +60,8 @@ def read(text: str, source: str) -> NodeFacts:
         devices = tuple(at for at, pci in enumerate(gpus) if pci in below)
         own = tuple(at for at, nic in enumerate(nics) if nic.element in below)
         switches += [PcieSwitch(socket=socket, devices=devices, nics=own)] if devices or own else []
+    if len({nic.element for nic in nics}) < len(nics):
+        switches = _beside_devices(switches, notes)
     lanes, switch_lanes = _links(gpus, source, notes) if dumped else (None, ())
     models = [(pci.get("vendor", ""), pci.get("device", "")) for pci in gpus]
     if len(set(models)) > 1:
@@ -83,6 +85,20 @@ def read(text: str, source: str) -> NodeFacts:
         whole_tree=True,
         notes=(*notes, *_unused(root)),
     )
+
+
+def _beside_devices(switches: list[PcieSwitch], notes: list[str]) -> list[PcieSwitch]:
+    """Spread the cards that share a PCI device, and are near no GPU, over the GPUs of their socket."""
+    homes = {at: list(switch.nics) for at, switch in enumerate(switches)}
+    for at, switch in enumerate(switches):
+        near = [other for other, one in enumerate(switches) if one.devices and one.socket == switch.socket]
+        if near and not switch.devices and len(switch.nics) > 1:
+            del homes[at]
+            for turn, nic in enumerate(switch.nics):
+                homes[near[turn * len(near) // len(switch.nics)]].append(nic)
+    if len(homes) < len(switches):
+        notes.append("The file hides where those cards sit: each is taken to be beside a GPU of its socket.")
+    return [switches[at].model_copy(update={"nics": tuple(nics)}) for at, nics in homes.items()]
 
 
 def _parse(text: str, source: str) -> Element:
