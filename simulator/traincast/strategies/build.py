@@ -78,7 +78,7 @@ def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Progr
     """Return one step of the job. Raises InputError for a layout that cannot run.
 
     Without `fold`, every repeat is spelt out, as it must be where other jobs share the links. Without `shorten`, a
-    long pipeline keeps all its micro-batches.
+    long pipeline keeps all its micro-batches, and a long pass all its layers.
     """
     workload, settings, strategy = job.workload, job.config, strategy_of(job)
     drifting = strategy.drifting_groups()
@@ -91,7 +91,7 @@ def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Progr
     handovers = handovers_of(job)
 
     def stage(number: int) -> StageBuilder:
-        return StageBuilder(job, strategy, pipeline, number, segments, handovers)
+        return StageBuilder(job, strategy, pipeline, number, segments, handovers, shorten)
 
     per_node, stages = job.allocation.per_node, job.pipeline.stages
     if drifting:

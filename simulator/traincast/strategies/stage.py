@@ -11,6 +11,7 @@ from traincast.engine.program import After, Segment, Streams
 from traincast.network.traffic import Ints
 from traincast.strategies.handovers import Handover
 from traincast.strategies.job import Job
+from traincast.strategies.long_passes import Stretch, stretches
 from traincast.strategies.long_pipelines import steady_round
 from traincast.strategies.memory import trainable_share
 from traincast.strategies.schedules.schedule import Pass, Pipeline
@@ -34,10 +35,13 @@ class StageBuilder:
         stage: int,
         segments: Segments | None,
         handovers: dict[tuple[int, int], Handover],
+        shorten: bool,
     ) -> None:
         self.job, self.strategy, self.pipeline, self.stage = job, strategy, pipeline, stage
         self.step = StepBuilder(job, stage, segments)
         self._folds = segments is not None and self.step.timeline.self_contained
+        # Only sharding does the same for each layer: buckets end wherever they are full.
+        self._shortens = shorten and self._folds and job.config.strategy == "fsdp" and not job.workload.traced.units
         self._gradient_pass = "weights" if job.config.splits_backward else "backward"
         self._handovers = handovers
         self._contended = {sender for (sender, _), one in handovers.items() if one.delays_exchanges}
@@ -79,7 +83,7 @@ class StageBuilder:
     def _add(self, step: StepBuilder, *passes: Pass) -> None:
         for one in passes:
             chunk = self.job.chunks[one.chunk]
-            step.start_pass(self._operations(one))
+            step.start_pass(self._operations(one), self._stretches(one))
             if one.kind == "forward":
                 self.strategy.forward(step, chunk, self._is_special(one))
             elif one.kind == self._gradient_pass:
@@ -96,6 +100,18 @@ class StageBuilder:
             return [chunk.backward]
         spans = [(*block.backward, block.backward[1] - block.weight_ops) for block in reversed(chunk.blocks)]
         return [(cut, end) if one.kind == "weights" else (start, cut) for start, end, cut in spans]
+
+    def _stretches(self, one: Pass) -> list[Stretch]:
+        timeline, blocks = self.step.timeline, self.job.chunks[one.chunk].blocks
+        if not self._shortens or (one.kind != "forward" and self.job.config.splits_backward):
+            return []
+        spans = [(*(block.forward if one.kind == "forward" else block.backward), block) for block in blocks]
+        spans.sort(key=lambda span: span[0])
+        kinds = [
+            (timeline.block_kinds.get(start), block.parameter_bytes, block.frozen_bytes) for start, _, block in spans
+        ]
+        found = stretches([span[0] for span in spans], kinds)
+        return [each for each in found if not timeline.exchanges or each.start in timeline.block_ends]
 
     def _add_between_neighbours(self, one: Pass) -> None:
         """The host waits for each pass's input, so it never runs ahead into the next pass."""

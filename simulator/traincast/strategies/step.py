@@ -7,10 +7,12 @@ sooner than the host's launches allow, so the result is that of running them one
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import lru_cache
 
 from traincast.collectives.communicator import Communicator
 from traincast.collectives.mesh import Stride
-from traincast.collectives.transfer import Transfer
+from traincast.collectives.transfer import Phase, Transfer
 from traincast.devices.op import Axis, Operation
 from traincast.engine.program import (
     COMMUNICATION,
@@ -26,11 +28,18 @@ from traincast.engine.program import (
 )
 from traincast.errors import InputError
 from traincast.strategies.job import Job
+from traincast.strategies.long_passes import Stretch
 from traincast.strategies.timeline import timeline_of
 from traincast.workloads.workload import Exchange
 
 # Steps that the host may queue ahead of its device, and batches that a loader of a stated rate keeps ready.
 STEPS_AHEAD = 2
+# Blocks stay folded while the strategy's transfers are expected to delay their exchanges by less than this share of
+# the step.
+NEGLIGIBLE_DELAY = 0.003
+# Transfers that wait for one another overlap the next layer's, which a stretched layer cannot show. It stands for the
+# others only while they take less than this share of the compute.
+LIGHT_CHAINS = 0.3
 
 SERVES: dict[Axis, Parallelism] = {
     "world": "dp", "dp": "dp", "expert_dp": "dp", "tp": "tp", "expert_tp": "tp", "cp": "cp", "ep": "ep", "pp": "pp",
@@ -59,6 +68,12 @@ class StepBuilder:
         self._awaited: list[After] = []
         self._exchanges: dict[int, list[After]] = {}  # under way, by the operation that needs them
         self._links_shared = False  # the strategy has put a transfer on links that the model's exchanges use
+        self._delay_s = 0.0  # by which such transfers are expected to have delayed the exchanges
+        self._stretches: list[Stretch] = []  # what is left of the pass's
+        self._times = 1  # the layers that each new task stands for; none, in those that a stretched one stood for
+        self._stretch_launch_s = 0.0  # the host's clock when the stretch began
+        self._sent_s, self._chained, self._pass_began_s = 0.0, False, 0.0  # of the strategy's transfers in this pass
+        self._link_seconds: dict[int, tuple[Transfer, float, float]] = {}
         if stage is not None:
             self._streams = {HOST: [], DEVICE: []}
             self.start_host()
@@ -110,7 +125,8 @@ class StepBuilder:
     ) -> None:
         """Add device work. It cannot end sooner than `floor_s` after the host starts on its launches."""
         floor_s = max(seconds, launch_s) if floor_s is None else floor_s
-        self._add_work(Task(name, activity, seconds), seconds, launch_s, floor_s)
+        if self._times:
+            self._add_work(Task(name, activity, seconds * self._times), seconds * self._times, launch_s, floor_s)
 
     def _add_work(self, task: Task, seconds: float, launch_s: float, floor_s: float) -> None:
         task.after, task.ends_after = (*self._launched(0.0), *self._awaited), next(iter(self._launched(floor_s)), None)
@@ -135,8 +151,8 @@ class StepBuilder:
 
     def repeat(self, name: str, activity: Activity, segment: Segment, count: int) -> None:
         floor_s = segment.cold_s + (count - 1) * max(segment.device_s, segment.launch_s)
-        task = Task(name, activity, segment=segment, repeats=count)
-        self._add_work(task, count * segment.device_s, count * segment.launch_s, floor_s)
+        task = Task(name, activity, segment=segment, repeats=count * self._times)
+        self._add_work(task, task.device_s, count * segment.launch_s, floor_s)
 
     def run_from_idle(self, name: str, activity: Activity, segment: Segment, sends: Transfer | None) -> None:
         """Add a segment that the host does not start to launch until the device is ready for it."""
@@ -147,8 +163,13 @@ class StepBuilder:
             task.ends_after = After(task.key, delay_s=segment.cold_s, started=True)
         self._awaited = []
 
-    def start_pass(self, ranges: Sequence[tuple[int, int]]) -> None:
-        """Make these runs of operations the next that `run` goes through."""
+    def start_pass(self, ranges: Sequence[tuple[int, int]], stretches: Sequence[Stretch] = ()) -> None:
+        """Make these runs of operations the next that `run` goes through.
+
+        A stretch is used if the strategy stops at its start, and so does the same for each of its layers.
+        """
+        self._stretches = list(stretches)
+        self._sent_s, self._chained, self._pass_began_s = 0.0, False, self._device_s
         self._ranges = [span for span in ranges if span[1] > span[0]]
         self._links_shared &= self._passes == 0  # what was sent before the first pass is still under way
         self._passes += 1
@@ -162,11 +183,32 @@ class StepBuilder:
         while self._ranges and self._ranges[0][0] < stop:
             start, end = self._ranges[0]
             self._awaited += self._exchanges.pop(start, [])
-            if self._folds(start, end):
-                reached = self._run_blocks(start, end, stop)
+            self._follow_stretch()
+            limit = min(stop, self._stretches[0].end) if self._times > 1 else stop
+            if not self._times:
+                reached = min(stop, self._stretches[0].resume)
+            elif self._folds(start, end):
+                reached = self._run_blocks(start, end, limit)
             else:
-                reached = self._run_operations(start, min(end, stop), optimizer_share)
+                reached = self._run_operations(start, min(end, limit), optimizer_share)
             self._ranges[:1] = [(reached, end)] if reached < end else []
+
+    def _follow_stretch(self) -> None:
+        """Set what new tasks stand for, from where the pass is. A copy stays with the layer whose result it packs."""
+        if not self._stretches or not self._ranges:
+            return
+        (start, end, resume, times), at = self._stretches[0], self._ranges[0][0]
+        if self._times == 1 and at == start and self._may_stretch():
+            self._times, self._stretch_launch_s = times, self._host.seconds
+        elif self._times > 1 and at >= end:
+            self._times = 0
+            self._host.seconds += (times - 1) * (self._host.seconds - self._stretch_launch_s)
+        elif at >= resume or (self._times == 1 and at >= start):
+            self._times, self._awaited = 1, list(dict.fromkeys(self._awaited))
+            del self._stretches[0]
+
+    def _may_stretch(self) -> bool:
+        return not self._chained or self._sent_s < LIGHT_CHAINS * (self._device_s - self._pass_began_s)
 
     def _folds(self, start: int, end: int) -> bool:
         if self.segments is None or self._links_shared or self._exchanges:
@@ -209,7 +251,7 @@ class StepBuilder:
 
     def _issue(self, exchange: Exchange) -> None:
         axis, name = exchange.axis, f"{exchange.operation} ({'model' if exchange.axis == 'world' else exchange.axis})"
-        transfer = self.communicator(axis).collective(exchange.operation, exchange.bytes)
+        transfer = _repeated(self.communicator(axis).collective(exchange.operation, exchange.bytes), self._times)
         task = Task(
             name, "communication", 0.0, transfer, self.here(), serves=SERVES[axis], group=self.job.mesh.stride(axis)
         )
@@ -231,12 +273,32 @@ class StepBuilder:
     ) -> After:
         """Queue a transfer, by default for when the device gets here. Returns the moment that it ends."""
         serves: Parallelism = "dp" if to_stage is None else "pp"
-        if self.timeline.block_ends and serves == "dp" and not self._links_shared:
-            self._links_shared = not self.job.model_links.isdisjoint(transfer.link_seconds())
-        after = self.here() if after is None else after
+        self._follow_stretch()
+        if not self._times:
+            return After(self._streams[stream][-1].key)
+        if serves == "dp" and (self._stretches or self.timeline.block_ends):
+            self._count_load(transfer)
+            self._chained |= after is not None
+        after, transfer = self.here() if after is None else after, _repeated(transfer, self._times)
         return self._add(
             stream, Task(name, "communication", 0.0, transfer, after, serves=serves, group=group, to_stage=to_stage)
         )
+
+    def _count_load(self, transfer: Transfer) -> None:
+        """Note how long a transfer keeps its links busy, and whether that now matters to the model's exchanges."""
+        if id(transfer) not in self._link_seconds:
+            busy = transfer.link_seconds()
+            shared_s = max((seconds for kind, seconds in busy.items() if kind in self.job.model_links), default=0.0)
+            latency_s = sum(phase.wait_s() for phase in transfer.phases)
+            self._link_seconds[id(transfer)] = transfer, latency_s + max(busy.values(), default=0.0), shared_s
+        _, busy_s, shared_s = self._link_seconds[id(transfer)]
+        self._sent_s += busy_s
+        if shared_s and self.timeline.block_ends:
+            pass_s, exchanges_s = float(self.timeline.device_s[self.timeline.backward_end]), _exchange_link_s(self.job)
+            stages, _, microbatches = self.job.pipeline
+            self._delay_s += self._times * busy_s * exchanges_s / (pass_s + exchanges_s)
+            step_s = pass_s / stages * (1 if self.stage is None else microbatches)
+            self._links_shared |= self._delay_s > NEGLIGIBLE_DELAY * step_s
 
     def collective(
         self,
@@ -253,6 +315,7 @@ class StepBuilder:
 
     def wait(self, *moments: After) -> None:
         """Hold the device's next work back. The host goes on."""
+        self._follow_stretch()
         self._awaited += moments
 
     def finish(self) -> Streams:
@@ -262,3 +325,31 @@ class StepBuilder:
         if INPUT in self._streams and not self._input.after:  # the loop makes each batch itself
             self._input.after = (After(self._host.key, 1), After("end", 1 if self.workload.on_cpu else STEPS_AHEAD))
         return {name: tuple(tasks) for name, tasks in self._streams.items()}
+
+
+def _repeated(transfer: Transfer, times: int) -> Transfer:
+    """Return one transfer that takes as long, and loads the links as much, as so many in a row."""
+    if times == 1:
+        return transfer
+    phases = (
+        Phase(
+            phase.latency_s * times,
+            tuple(replace(bundle, bytes=bundle.bytes * times) for bundle in phase.bundles),
+            phase.hops_s * times,
+            phase.exposed_latency_share,
+            phase.fixed_s * times,
+        )
+        for phase in transfer.phases
+    )
+    return replace(transfer, bytes=transfer.bytes * times, phases=tuple(phases))
+
+
+@lru_cache(maxsize=4)
+def _exchange_link_s(job: Job) -> float:
+    """Return how long the model's own exchanges keep their busiest links busy, for one micro-batch."""
+    counts = Counter((one.axis, one.operation, one.bytes) for one in job.workload.exchanges)
+    total_s = 0.0
+    for (axis, operation, size), count in counts.items():
+        transfer = job.communicator(job.mesh.stride(axis)).collective(operation, size)
+        total_s += count * max(transfer.link_seconds().values(), default=0.0)
+    return total_s
