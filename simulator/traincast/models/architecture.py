@@ -92,8 +92,8 @@ class Attention:
     def attended_keys(self, sequence: int, *, causal: bool) -> float:
         """Return how many keys the average query is scored against."""
         reach = min(self.window or sequence, sequence)
-        if causal and self.reach == "chunked":
-            return (sequence // reach * reach**2 + (sequence % reach) ** 2) / (2 * sequence)
+        if self.reach == "chunked":
+            return (sequence // reach * reach**2 + (sequence % reach) ** 2) / sequence / (2 if causal else 1)
         return reach - reach**2 / (2 * sequence) if causal else sequence
 
     def token_flops(self, hidden: int, sequence: int, *, causal: bool) -> float:

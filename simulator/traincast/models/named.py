@@ -10,6 +10,7 @@ from typing import Any
 from traincast.errors import InputError, suggest
 from traincast.models.architecture import Architecture, Experts, LatentAttention
 from traincast.models.dimensions import LIMITS, Dimensions
+from traincast.models.published import PUBLISHED, Published
 
 _SWITCHES = ("tied", "rotary", "latent", "gated")
 _MAY_BE_ZERO = ("experts", "shared_ffn", "dense_layers", "window", *_SWITCHES)
@@ -121,10 +122,17 @@ NAMED: dict[str, Dimensions] = {
 _FAMILIES = {"gpt": "gpt-125m", "bert": "bert-base", "vit": "vit-base", "llama": "llama-2-7b"}  # before a colon
 # Other spellings of the same shape, applied in order to a name without its separators.
 _SPELLINGS = {
-    r"^(metallama|mistralai|qwen|deepseekai|google(bert)?|openaicommunity|mosaicml)/": "",
+    r"^(metallama|mistralai|qwen|deepseekai|google(bert)?|openai(community)?|mosaicml)/": "",
+    r"^(microsoft|moonshotai|zaiorg|minimaxai|allenai|ibmgranite|eleutherai|nvidia)/(nvidia)?": "",
     r"^meta": "",
-    r"(instruct|chat|hf|uncased)+$": "",
+    r"(instruct|chat|hf|uncased|thinking|deduped|bf16|(?<=\d[bm])(it|pt))+$": "",
     r"(?<=\db)(base|v0\.1)$": "",
+    r"^(phi3)(?:\.5)?(mini|medium)(4k|128k)?$": r"\1\2",
+    r"^(llama4(scout|maverick))17b\d+e$": r"\1",
+    r"^olmo([23])\d{4}(?=\d+b)": r"olmo\1",
+    r"^granite3\.[0-3](?=[28]b)": "granite3",
+    r"^glm4\.[67]$": "glm4.5",
+    r"(?<=qwen3next80b)$": "a3b",
     r"^mpt|^gpt3(?=175b|13b)": "gpt",
     r"^llama3\.[123](?=\d+b)": "llama3",
     r"^deepseek(v3(671b|base)?|r1)$": "deepseekv3",
@@ -143,7 +151,13 @@ def _squashed(name: str) -> str:
     return name
 
 
-_BY_SQUASHED = {_squashed(name): dimensions for name, dimensions in NAMED.items()}
+MODELS: dict[str, Dimensions | Published] = {**NAMED, **PUBLISHED}
+_BY_SQUASHED = {_squashed(name): name for name in MODELS}
+
+
+def label_of(name: str) -> str:
+    """Return a model's name as `workload list` spells it; one with changes, or an MPT, keeps its own spelling."""
+    return name if name.lower().startswith("mpt") else _BY_SQUASHED.get(_squashed(name), name)
 
 
 def architecture_of(name: str) -> Architecture | None:
@@ -153,11 +167,12 @@ def architecture_of(name: str) -> Architecture | None:
     """
     written, colon, changes = name.partition(":")
     key = _squashed(written)
-    base = NAMED[_FAMILIES[key]] if colon and key in _FAMILIES else _BY_SQUASHED.get(key)
-    if base is None:
+    known = _FAMILIES[key] if colon and key in _FAMILIES else _BY_SQUASHED.get(key)
+    if known is None:
         return None
     try:
-        return _changed(base, _dimensions(changes.lower())).architecture
+        base, given = MODELS[known], _dimensions(changes.lower())
+        return base.changed(given) if isinstance(base, Published) else _changed(base, given).architecture
     except InputError as error:
         raise InputError(f'"{name}": {error}') from None
 
