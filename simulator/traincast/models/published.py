@@ -127,7 +127,7 @@ PUBLISHED: dict[str, Published] = {
     "gpt-oss-120b": _model("gpt_oss", max_position_embeddings=4096),
     "llama-4-scout": _model("llama4", vision=_LLAMA4),
     "llama-4-maverick": _model("llama4", vision=_LLAMA4, num_local_experts=128, interleave_moe_layer_step=2),
-    "kimi-k2": _model("deepseek_v3", 61, 7168, 64, 64, n_routed_experts=384, first_k_dense_replace=1, vocab_size=163840),
+    "kimi-k2": _model("deepseek_v3", 61, 7168, 64, n_routed_experts=384, first_k_dense_replace=1, vocab_size=163840),
     "deepseek-v3.2": _model("deepseek_v32", max_position_embeddings=4096, **_MTP),
     "glm-4.5-air": _model("glm4_moe", head_dim=128, attention_bias=True, **_MTP),
     "glm-4.5": _model(
@@ -160,7 +160,8 @@ PUBLISHED: dict[str, Published] = {
     "qwen-3.5-27b": _qwen3_5("qwen3_5", 64, 5120, 24, 4, 17408, linear_num_value_heads=48),
     "qwen-3.5-35b-a3b": _qwen3_5("qwen3_5_moe", 40, 2048),
     "qwen-3.5-122b-a10b": _qwen3_5("qwen3_5_moe", 48, 3072, 32, **_LARGE_QWEN),
-    "qwen-3.5-397b-a17b": _qwen3_5("qwen3_5_moe", 60, 4096, 32, num_experts=512, num_experts_per_tok=10, **_LARGE_QWEN),
+    "qwen-3.5-397b-a17b": _qwen3_5("qwen3_5_moe", 60, 4096, 32, num_experts=512, num_experts_per_tok=10,
+                                   **_LARGE_QWEN),
     "nemotron-h-8b": _nemotron("M-M-M-M*-" + "M-M-M-M-M*-" * 3 + "M-" * 5),
     "nemotron-h-56b": _nemotron(
         "M-M-M-M*-" + "M-M-M-M-M*-" * 9 + "M-" * 5, hidden_size=8192, num_attention_heads=64, intermediate_size=32768,

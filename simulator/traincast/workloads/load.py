@@ -3,6 +3,7 @@
 Sweeps ask for the same workloads again and again, so results are cached, by each file's size and time of change.
 """
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -20,14 +21,17 @@ from traincast.devices.device import Device
 from traincast.errors import InputError, suggest
 from traincast.files.text import is_yaml, path_from
 from traincast.models.architecture import Architecture
-from traincast.models.counts import parameter_count
-from traincast.models.hugging_face import is_config, read_config
-from traincast.models.named import NAMED, architecture_of
+from traincast.models.config_keys import NotMapped
+from traincast.models.counts import image_patches, parameter_count
+from traincast.models.hugging_face import is_config, read_config, read_keys
+from traincast.models.named import MODELS, architecture_of, label_of
 from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload
+from traincast.workloads.from_config import RECORDED_SETTINGS, Unmapped, recorded_step
 from traincast.workloads.from_fake.price import fake_workload
 from traincast.workloads.from_fake.recording import fake_file
 from traincast.workloads.from_fake.step import FakeStep, read_step
 from traincast.workloads.interpolate import interpolate
+from traincast.workloads.model_caveats import with_caveats
 from traincast.workloads.retarget import CPU, retarget
 from traincast.workloads.transformer import transformer_workload
 from traincast.workloads.workload import Workload
@@ -47,7 +51,7 @@ class _File:
 
 
 def builtin_names() -> list[str]:
-    return [*DEFAULT_BATCH, *NAMED]
+    return [*DEFAULT_BATCH, *MODELS]
 
 
 @lru_cache(maxsize=1024)
@@ -77,6 +81,18 @@ class WorkloadSource:
         found = _architecture(self.parts[0]) if len(self.parts) == 1 else None
         return found[1] if found else None
 
+    @property
+    def _unmapped(self) -> Unmapped | None:
+        found = _model(self.parts[0]) if len(self.parts) == 1 else None
+        return found if isinstance(found, Unmapped) else None
+
+    def _without_shape(self, settings: Settings) -> Workload:
+        if model := self._unmapped:
+            _check_gpu(model.label, self.device)
+            own = {key: getattr(settings, key) for key in ("image_size", *RECORDED_SETTINGS)}
+            return _recorded(model, Settings.of_checked(own), self.gpu, settings.batch, settings.precision)
+        return _load(self, settings.batch, settings.precision, settings.image_size)
+
     def facts(self, given: Settings) -> WorkloadFacts:
         """Return what resolving a job of this workload must know. Raises InputError if it cannot be read."""
         for what, value, most in (("batch", given.batch, MAX_BATCH), ("image size", given.image_size, MAX_IMAGE_SIZE)):
@@ -87,7 +103,7 @@ class WorkloadSource:
         if len(self.parts) == 1 and isinstance(name := self.parts[0], str):
             precision = usual_precision("convolutions", has_tf32=bool(self.gpu.tf32_flops), has_bf16=False)
             return WorkloadFacts(checked({"batch": DEFAULT_BATCH[squashed(name)], "precision": precision}))
-        return facts_of(_load(self, given.batch, given.precision, given.image_size))
+        return facts_of(self._without_shape(given))
 
     @property
     def gpu(self) -> Device:
@@ -99,13 +115,17 @@ class WorkloadSource:
         if self.architecture:
             workload = _transformer(self.parts[0], self.gpu, config.for_operations, domain_gpus)
             return workload.noted(f"{workload.name} {_NO_LIKE}") if self.like else workload
-        workload = _load(self, config.batch, config.precision, config.image_size)
+        workload = self._without_shape(config)
         for key, value in config.stated.items():
             changes = ABOUT[key].operations and value != Settings.model_fields[key].default
             if key == "framework":
                 changes = not config.trainer.general
+            if key in RECORDED_SETTINGS and self._unmapped:
+                continue
             if changes and config.origins[key] == "given" and getattr(workload.sharding, key, None) != value:
                 cause = f"{key} changes a transformer's operations, and the shape of {workload.name} is not known"
+                if self._unmapped:
+                    raise InputError(f"{cause}: it is recorded on fake tensors, since its {self._unmapped.reason}")
                 raise InputError(f"{cause}; name a built-in transformer, or give the model's config.json")
         return workload
 
@@ -135,16 +155,30 @@ def facts_of(workload: Workload) -> WorkloadFacts:
 
 
 @lru_cache(maxsize=256)
+def _model(source: str | _File) -> tuple[str, Architecture] | Unmapped | None:
+    if isinstance(source, str):
+        return (label_of(source), model) if (model := architecture_of(source)) else None
+    if not is_config(source.path):
+        return None
+    path = source.path.absolute()
+    label = path.parent.name if path.name.lower() == "config.json" else path.name.removesuffix(".json")
+    try:
+        return label, read_config(source.path)
+    except NotMapped as error:
+        return Unmapped(source.path, label, str(error), json.dumps(read_keys(source.path), sort_keys=True))
+
+
 def _architecture(source: str | _File) -> tuple[str, Architecture] | None:
     """Return a transformer's label and shape."""
-    if isinstance(source, _File):
-        path = source.path.absolute()
-        label = path.parent.name if path.name.lower() == "config.json" else path.name.removesuffix(".json")
-        return (label, read_config(source.path)) if is_config(source.path) else None
-    if not (model := architecture_of(source)):
-        return None
-    known = (name for name in NAMED if NAMED[name].architecture == model and not source.lower().startswith("mpt"))
-    return next(known, source), model
+    return found if isinstance(found := _model(source), tuple) else None
+
+
+@lru_cache(maxsize=64)
+def _recorded(
+    model: Unmapped, given: Settings, gpu: Device, batch: int | None, precision: Precision | None
+) -> Workload:
+    usual = usual_precision("decoder", has_tf32=bool(gpu.tf32_flops), has_bf16=bool(gpu.bf16_flops))
+    return fake_workload(recorded_step(model, given), gpu, batch, precision or usual, None)
 
 
 @lru_cache(maxsize=256)
@@ -153,7 +187,7 @@ def _model_facts(source: str | _File, device: Device, image_size: int | None, *,
     assert found
     name, model = found
     _check_gpu(name, device)
-    if image_size and not model.patch:
+    if image_size and not model.patch and not model.vision:
         raise InputError(f'"{name}" takes no images; set its length with sequence=512, for example')
     decodes = model.family == "decoder"
     is_large = decodes and (not model.positions or parameter_count(model) > MOST_SCRIPT_PARAMETERS)
@@ -163,15 +197,26 @@ def _model_facts(source: str | _File, device: Device, image_size: int | None, *,
         "precision": usual_precision(work, has_tf32=bool(device.tf32_flops), has_bf16=bool(device.bf16_flops)),
         "batch": 32 if not decodes else 8 if model.hidden <= 1024 and model.positions else 1,
     }
-    sequence = (image_size // model.patch) ** 2 + 1 if image_size else model.sequence
-    return WorkloadFacts(checked(usual).changed(sequence=sequence), has_shape=True)
+    sequence = (image_size // model.patch) ** 2 + 1 if image_size and model.patch else model.sequence
+    own = {
+        "images": 1 if image_size and model.vision else None,
+        "frozen_precision": (fine_tuned and model.quantised) or None,
+    }
+    return WorkloadFacts(checked(usual).changed(sequence=sequence, **own), has_shape=True)
 
 
 @lru_cache(maxsize=256)
 def _transformer(source: str | _File, device: Device, config: JobConfig, domain_gpus: int) -> Workload:
     found = _architecture(source)
     assert found
-    return transformer_workload(*found, device, config, domain_gpus)
+    name, model = found
+    if config.images:
+        if not model.vision:
+            raise InputError(f"images: {name} has no vision encoder")
+        tokens = config.images * (image_patches(model.vision, config.image_size) // model.vision.merged)
+        if tokens > (config.sequence or 0):
+            raise InputError(f"images: they make {tokens:,} tokens, more than the sequence of {config.sequence:,}")
+    return with_caveats(transformer_workload(name, model, device, config, domain_gpus), model, config)
 
 
 def _check_gpu(name: str, device: Device | None) -> None:
@@ -253,7 +298,7 @@ def _fake_step(source: str | _File) -> FakeStep | None:
 def _as_it_is(source: str | _File, like: str | _File | None) -> Workload:
     if isinstance(source, str):
         return load_workload(source)
-    if _architecture(source) or _fake_step(source):
+    if _model(source) or _fake_step(source):
         return load_workload(source.path)
     if is_workload_file(source.path):
         return read_workload(source.path)

@@ -77,13 +77,13 @@ class FakeTracer:
         args = () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else (batch,)
         for _ in range(2):
             with torch.autocast("cuda", autocast, enabled=autocast is not None):
-                value = (loss or _own_loss)(model(*args, **(batch if isinstance(batch, Mapping) else {})))
+                value = (loss or own_loss)(model(*args, **(batch if isinstance(batch, Mapping) else {})))
             value.backward()
             update.step()
             update.zero_grad()
 
 
-def _own_loss(output: Any) -> "Tensor":
+def own_loss(output: Any) -> "Tensor":
     from traincast_tracers.fake.values import tensors_in
 
     stated = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
