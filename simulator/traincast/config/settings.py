@@ -179,7 +179,7 @@ class Settings(Section):
     """The activations that backward computes again, to save memory."""
     recompute_share: Annotated[Share, _model(needs="recompute", values=("full",))] = 1.0
     """The share of the layers that are computed again."""
-    attention: Annotated[AttentionKernel, AnyCase, _model(default="flash")] = "flash-2"
+    attention: Annotated[AttentionKernel, AnyCase, _model()] = "flash"
     """The attention kernel. Standard writes out all the scores, and flash is the framework's usual fused one."""
     compiled: Annotated[bool, _model()] = False
     """torch.compile fuses the small operations, and launches them for less."""

@@ -34,6 +34,7 @@ _SOURCES = {  # what the `checked` column names; a figure is within 1% of its so
     "bekman": "stas00/ml-engineering@b9e29720eebd",
     "chiao": "ArthurChiao/arthurchiao.github.io@9bd818ffbba8",
     "llm-prof": "citsjtu2020/LLM-Prof@8434c8d19c39",
+    "spark": "NVIDIA's DGX Spark hardware guide and Hot Chips 2025 talk, as quoted by ai-infrastructure.net and others",
     "toms": 'Tom\'s Hardware, "Nvidia Titan RTX Review"',
     "dl-today": "dl-today.com's post of 6 May 2018 on the Quadro GV100",
 }
@@ -45,6 +46,7 @@ _BRANDS = re.compile(
     r"nvidia|geforce|tesla|quadro|amd|instinct|radeon|\(tm\)|with|design|generation|tensor.?core|gpu"
     r"|blackwell|workstation|edition"
 )
+_LEAST_WHOLE_SHARE = 0.75  # data sheets round, and quote tensor and ordinary peaks at different clocks
 _POWER_LIMIT = re.compile(r"[\s_-](\d{2,4}) ?w$")
 _MEMORY = re.compile(r"(?<![a-z\d])(\d{1,3}) ?(?:gib|gb|g)(?![a-z])")
 _FORM = re.compile(r"sxm\d?|pci.?e|nvl(?!ink)(?:4|36|72)?|nvlink|hbm\de?|dgxs|oam")
@@ -102,6 +104,7 @@ def _entries() -> tuple[_Entry, ...]:
             bf16_flops=bf16 or None,
             fp8_flops=fp8 or None,
             power_w=float(row["power_w"]),
+            host_bandwidth=float(row["host_gb_per_s"] or 0) * 1e9 or None,
             sms=int(row["sms"]),
             compute_capability=int(row["compute_capability"] or 0) or None,
             sxm=row["sxm"] == "yes",
@@ -123,6 +126,25 @@ def catalogue() -> dict[str, Device]:
     return {entry.device.name: entry.device for entry in _entries()}
 
 
+def held_to(device: Device, watts: float) -> Device:
+    """Return the device under a power limit. One above its own changes nothing."""
+    if not device.power_w or watts >= device.power_w:
+        return device
+    name, share = f"{_POWER_LIMIT.sub('', device.name)}-{watts:.0f}w", device.power_share * watts / device.power_w
+    return replace(device, name=name, power_w=watts, power_share=share)
+
+
+@cache
+def tensor_share(device: Device) -> float:
+    """Return the share of its chip's tensor rate that a GPU is sold with: half on a GeForce card, a fifth on an H20."""
+    siblings = [one for one in catalogue().values() if one.compute_capability == device.compute_capability]
+    if not (device.compute_capability and device.fp16_flops and siblings):
+        return 1.0
+    most = max(one.peak_flops("fp16") / one.fp32_flops for one in siblings)
+    share = device.fp16_flops / device.fp32_flops / most
+    return share if share < _LEAST_WHOLE_SHARE else 1.0
+
+
 @lru_cache(maxsize=1024)
 def match_device(name: str) -> Device | None:
     """Return the catalogue's device for a name such as `Tesla V100-SXM2-32GB` or `2080ti`.
@@ -132,9 +154,7 @@ def match_device(name: str) -> Device | None:
     """
     if limit := _POWER_LIMIT.search(name[:200].lower()):
         device, watts = match_device(name[: limit.start()]), float(limit[1])
-        if device and watts < (device.power_w or 0):
-            return replace(device, name=f"{device.name}-{limit[1]}w", power_w=watts) if watts else None
-        return device
+        return held_to(device, watts) if device and watts else None
     model, forms, memory = _parts(name[:200])
     whole = _squash(_BRANDS.sub("", name[:200].lower()))
     for entry in _entries():

@@ -9,6 +9,8 @@ from traincast.devices.op import ELEMENT_BYTES, Kind
 # The two generations in training. From Hopper on, a data-centre GPU meets its power limit at a lower share of its peak,
 # and only kernels written for its own instructions come near that peak.
 TrainsLike = Literal["ampere", "hopper"]
+# Assumed: a board with less power for each FLOP runs every kernel at a lower clock.
+LOW_POWER_EXPONENT = 0.3
 
 
 class Correction(NamedTuple):
@@ -31,6 +33,8 @@ class Device:
     bf16_flops: float | None = None
     fp8_flops: float | None = None
     power_w: float | None = None
+    power_share: float = 1.0  # of its rated power, where it is held to less
+    host_bandwidth: float | None = None  # bytes per second each way, where a link of its own replaces PCIe to the CPU
     sms: int | None = None  # streaming multiprocessors, or AMD's compute units
     compute_capability: int | None = None  # NVIDIA's, times ten
     sxm: bool = False  # sits on a board that links its GPUs (SXM, OAM), and not in a PCIe slot
@@ -51,7 +55,12 @@ class Device:
         """All that a step's time depends on; variants that differ only in memory share it."""
         peaks = (self.fp32_flops, self.tf32_flops, self.fp16_flops, self.bf16_flops, self.fp8_flops)
         factors = tuple(one for one in self.factors if one[-1] != 1)
-        return (self.memory_bandwidth, *peaks, factors, self.floor_factor, self.parameter_factor)
+        return (self.memory_bandwidth, *peaks, factors, self.floor_factor, self.parameter_factor, self.power_share)
+
+    @property
+    def clock_share(self) -> float:
+        """The share of its usual clock that it keeps under a lowered power limit."""
+        return float(self.power_share**LOW_POWER_EXPONENT)
 
     def peak_flops(self, precision: Precision) -> float:
         """Return FLOP/s. A device without arithmetic of that precision computes in fp32, or in 16 bits for fp8."""

@@ -52,6 +52,7 @@ class _DeviceFile(Section):
     bf16: _Flops | None = None
     fp8: _Flops | None = None
     power_w: Positive | None = None
+    host_bandwidth: Bandwidth | None = None
     sms: Annotated[int, Field(ge=1, le=100_000)] | None = None
     compute_capability: Annotated[float, Field(ge=1, lt=100)] | None = None
     sxm: bool | None = None
@@ -86,6 +87,7 @@ def read_device(path: Path, named: Callable[[str], Device], architectures: Colle
         "compute_capability": written.compute_capability and round(written.compute_capability * 10),
         "link": "" if written.link == "none" else written.link,
         "link_bandwidth": written.link_bandwidth,
+        "host_bandwidth": written.host_bandwidth,
         "source": written.source or f"Described in {path.name}.",
         "factors": tuple((p, kind, factor) for p, kinds in written.factors.items() for kind, factor in kinds.items()),
         "floor_factor": written.floor_factor,
@@ -147,6 +149,7 @@ def device_yaml(device: Device) -> str:
         "compute_capability": device.compute_capability and device.compute_capability / 10,
         "link": "none" if device.link == "" else device.link,
         "link_bandwidth": device.link_bandwidth and f"{device.link_bandwidth / 1e9:g} GB/s",
+        "host_bandwidth": device.host_bandwidth and f"{device.host_bandwidth / 1e9:g} GB/s",
         "source": device.source,
         "fitted_on": device.fitted_on,
         "factors": factors,

@@ -2,7 +2,8 @@
 
 The output is cut into tiles, which run in waves over the SMs. The kernel takes the longest of three times, joined
 smoothly: its tiles at full clock, its memory traffic, and its arithmetic at the clock that the power limit sustains.
-A short kernel ends before the clock has fallen far, so the power limit costs long kernels most.
+A GPU that is sold with its tensor cores slowed is priced as the whole chip, and then held to its own peak, which it
+nearly reaches. A short kernel ends before the clock has fallen far, so the power limit costs long kernels most.
 `python -m benchmarks.kernels --write` fits the coefficients, for each chip family, to measured kernels.
 
 The formulas use operators only, so that the fit can pass arrays through the same code.
@@ -15,8 +16,8 @@ from math import gcd
 from typing import Any
 
 from traincast.config.choices import Precision
-from traincast.devices.catalogue import DATA
-from traincast.devices.device import Device
+from traincast.devices.catalogue import DATA, tensor_share
+from traincast.devices.device import LOW_POWER_EXPONENT, Device
 
 COEFFICIENTS = DATA / "kernels.json"
 ANY_FAMILY = "any"
@@ -26,11 +27,10 @@ _TILES = ((128, 256), (256, 128), (128, 128), (64, 128), (64, 64))  # usual in c
 _LONGEST_CHAIN = 16384  # the largest k measured; longer sums are taken to be split between SMs
 _ATTENTION_TILE = 128  # queries and keys in a block of FlashAttention 2 and 3
 _HEAD_MULTIPLE = 32  # it pads heads to this
+_PEAK_SHARPNESS = 16
 _USUAL_SMS = 108  # for a device file that gives none: an A100's
 # Power goes as clock times voltage squared, and voltage falls a little slower than the clock.
 _CLOCK_POWER_EXPONENT = 0.4
-# Assumed: a board with less power for each FLOP than its family's measured ones runs every kernel at a lower clock.
-_LOW_POWER_EXPONENT = 0.3
 # Assumed, after NVIDIA's "Matrix Multiplication Background User's Guide": the share of the rate that is left when rows
 # are aligned to only so many bytes. Every measured shape is aligned to 128.
 _ALIGNED_RATE = {128: 1.0, 64: 0.97, 32: 0.95, 16: 0.92, 8: 0.7, 4: 0.6, 2: 0.4, 1: 0.4}
@@ -48,7 +48,7 @@ _UNMEASURED = {
 
 @dataclass(frozen=True)
 class Chip:
-    """A device's figures in one precision."""
+    """A device's figures in one precision, with its tensor cores at the chip's whole rate."""
 
     flops: float
     fp32_flops: float
@@ -60,6 +60,8 @@ class Chip:
     @classmethod
     def of(cls, device: Device, precision: Precision) -> "Chip":
         flops, half = device.peak_flops(precision), device.peak_flops("fp16")
+        if flops > device.fp32_flops or (precision == "tf32" and device.tf32_flops):
+            flops, half = flops / tensor_share(device), half / tensor_share(device)
         limited = device.power_w and flops > device.fp32_flops
         picojoules = (device.power_w or 0) / half * 1e12 if limited else 1e3
         sms = device.sms or _USUAL_SMS
@@ -178,18 +180,30 @@ def is_measured(device: Device) -> bool:
 def _models(device: Device, precision: Precision) -> tuple[Chip, MatmulModel, AttentionModel]:
     name, energy, slower = str(device.compute_capability), 1.0, 1.0
     if not is_measured(device):
-        name, energy, slower = _UNMEASURED.get(device.architecture, (ANY_FAMILY, energy, slower))
+        major = str((device.compute_capability or 0) // 10 * 10)
+        usual = major if major in _families() else ANY_FAMILY
+        name, energy, slower = _UNMEASURED.get(device.architecture, (usual, energy, slower))
     family, chip = _families()[name], Chip.of(device, precision)
-    clock = min(1.0, chip.picojoules / energy / family["least_picojoules"]) ** _LOW_POWER_EXPONENT
+    clock = min(1.0, chip.picojoules / energy / family["least_picojoules"]) ** LOW_POWER_EXPONENT
     chip = replace(chip, flops=chip.flops * clock, picojoules=chip.picojoules / energy / clock)
     attention = AttentionModel(**family["attention"])
     return chip, MatmulModel(**family["matmul"]), replace(attention, efficiency=attention.efficiency / slower)
 
 
-def matmul_s(device: Device, precision: Precision, m: int, k: int, n: int, batch: int = 1) -> float:
+def _held_to_peak(device: Device, precision: Precision, whole_chip_s: float, flops: float) -> float:
+    """Return a kernel's time on a GPU whose tensor cores may be slower than its chip's."""
+    if tensor_share(device) == 1 or precision == "fp32":
+        return whole_chip_s
+    return _longest(whole_chip_s, flops / (device.peak_flops(precision) * device.clock_share), power=_PEAK_SHARPNESS)
+
+
+def matmul_s(
+    device: Device, precision: Precision, m: int, k: int, n: int, batch: int = 1, slowdown: float = 1.0
+) -> float:
     """Return the seconds of one kernel of `batch` independent products of an m x k by a k x n matrix.
 
     In fp8 this includes quantising the first matrix. A device without fp8 computes in 16 bits.
+    `slowdown` is a factor on what the whole chip would take.
     """
     if precision == "fp8" and not device.fp8_flops:
         precision = "bf16" if device.bf16_flops else "fp16"
@@ -197,7 +211,8 @@ def matmul_s(device: Device, precision: Precision, m: int, k: int, n: int, batch
     alignment = gcd(k * chip.operand_bytes, n * chip.operand_bytes, 128)
     aligned = _ALIGNED_RATE[alignment] if device.peak_flops(precision) > device.fp32_flops else 1.0
     floor_factor = device.like_kernels(precision, "matmul").floor_factor
-    return model.seconds(chip, m, k, n, batch, aligned) + model.floor_s * (floor_factor - 1)
+    seconds = model.seconds(chip, m, k, n, batch, aligned) + model.floor_s * (floor_factor - 1)
+    return _held_to_peak(device, precision, seconds * slowdown, 2.0 * batch * m * k * n)
 
 
 def attention_s(
@@ -212,6 +227,7 @@ def attention_s(
     head_dim: int,
     value_dim: int,
     causal: bool,
+    slowdown: float = 1.0,
 ) -> float:
     """Return the seconds of a flash-attention forward kernel. Under fp8 it stays in 16 bits.
 
@@ -222,4 +238,6 @@ def attention_s(
     chip, matmul, model = _models(device, precision)
     width = (_tiles(head_dim, _HEAD_MULTIPLE) + _tiles(value_dim, _HEAD_MULTIPLE)) * _HEAD_MULTIPLE
     seconds = model.seconds(chip, matmul, (batch * heads, batch * kv_heads), (queries, keys), width, causal)
-    return seconds + model.floor_s * (device.like_kernels(precision, "attention").floor_factor - 1)
+    seconds += model.floor_s * (device.like_kernels(precision, "attention").floor_factor - 1)
+    flops = 2.0 * batch * heads * queries * (keys - causal * min(queries, keys) / 2) * width
+    return _held_to_peak(device, precision, seconds * slowdown, flops)

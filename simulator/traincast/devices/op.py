@@ -49,7 +49,7 @@ class FusedAttention(Record, frozen=True, tag="attention"):
     value_dim: Extent
     causal: bool = False
     backward: bool = False
-    kernel: AttentionKernel = "flash-2"  # which PyTorch has built in
+    kernel: AttentionKernel = "flash"  # PyTorch's own choice
     times: Amount = 1.0  # the work of so many such kernels: less with a window, more for the steps of a ring
     precision: Precision | None = None
 

@@ -5,7 +5,8 @@ hours at the power limit slow it. Any other operation is priced from its FLOPs a
 fitted factor is a ratio to this price, for kernels of its own kind and width only.
 """
 
-from traincast.config.choices import Precision
+from traincast.config.choices import AttentionKernel, Precision
+from traincast.devices.catalogue import tensor_share
 from traincast.devices.device import Device
 from traincast.devices.kernels import attention_s, matmul_s
 from traincast.devices.op import ATTENTION_BACKWARD_RATIO, FusedAttention, Op, Product
@@ -14,20 +15,41 @@ from traincast.fitted import FITTED
 
 # Backward's FLOPs run this many times slower than forward's (arXiv:2307.08691, arXiv:2407.08608).
 ATTENTION_BACKWARD_SLOWDOWN = 1.15
+# An H100's tensor peak over its fp32 peak. Blackwell doubles that only for kernels that use its own instructions.
+PORTABLE_TENSOR_RATIO = 14.8
 
 
 def sustained_factor(device: Device, precision: Precision, *, tuned: bool = False) -> float:
     """Return how many times longer a product takes in hours of training than when it is timed alone."""
-    factor = FITTED["sustained/fp8" if precision == "fp8" and device.fp8_flops else f"sustained/{device.trains_like}"]
+    in_fp8 = precision == "fp8" and device.fp8_flops
+    factor = FITTED[f"sustained/{device.trains_like}"]
+    if in_fp8:
+        factor *= FITTED["sustained/fp8"]
+    if device.architecture.startswith("cdna"):
+        factor *= FITTED["sustained/amd"] * (FITTED["sustained/amd-fp8"] if in_fp8 else 1.0)
     return factor * FITTED["sustained/tuned"] if tuned and device.trains_like == "hopper" else factor
+
+
+def _most_attention_flops(device: Device, precision: Precision, kernel: AttentionKernel) -> float | None:
+    """Return the highest rate of a kernel that is not written for the GPU's own instructions; None for one that is.
+
+    On Blackwell `flash` may be either kind, and is taken to lie between them.
+    """
+    share = FITTED.get(f"attention/{'flash-2' if kernel == 'flash' else kernel}/{device.trains_like}")
+    peak = device.peak_flops(precision) / tensor_share(device)
+    if kernel != "flash" and device.trains_like == "hopper":
+        peak = min(peak, PORTABLE_TENSOR_RATIO * device.fp32_flops)
+    return share and share * peak
 
 
 class Pricer(Roofline):
     """Prices operations on one device in one precision. `tuned` means NVIDIA's own recipes for clocks and kernels."""
 
-    def __init__(self, device: Device, precision: Precision, *, tuned: bool = False) -> None:
+    def __init__(
+        self, device: Device, precision: Precision, *, tuned: bool = False, fp8_scaling: str = "tensor"
+    ) -> None:
         super().__init__(device, precision)
-        self.tuned = tuned
+        self.tuned, self.fp8_scaling = tuned, fp8_scaling
 
     def seconds(self, op: Op) -> float:
         """Return the device time of an operation whose costs are known."""
@@ -42,17 +64,19 @@ class Pricer(Roofline):
         return seconds * self.device.factor(precision, op.kind)
 
     def _product_s(self, shape: Product, precision: Precision) -> float:
-        rows = -(-shape.m // shape.pieces)
-        alone_s = shape.pieces * matmul_s(self.device, precision, rows, shape.k, shape.n, shape.batch)
-        return alone_s * sustained_factor(self.device, precision, tuned=self.tuned)
+        device, rows = self.device, -(-shape.m // shape.pieces)
+        slowdown = sustained_factor(device, precision, tuned=self.tuned)
+        if precision == "fp8" and device.fp8_flops and self.fp8_scaling != "tensor":
+            slowdown *= FITTED["sustained/fine-scales"]
+        return shape.pieces * matmul_s(device, precision, rows, shape.k, shape.n, shape.batch, slowdown)
 
     def _attention_s(self, shape: FusedAttention, precision: Precision) -> float:
         device, batch = self.device, max(1, round(shape.batch))
         precision = ("bf16" if device.bf16_flops else "fp16") if precision == "fp8" else precision
         sizes = {key: getattr(shape, key) for key in ("queries", "keys", "heads", "kv_heads", "head_dim", "value_dim")}
-        seconds = attention_s(device, precision, batch=batch, causal=shape.causal, **sizes)
-        seconds *= sustained_factor(device, precision, tuned=self.tuned) * shape.times * shape.batch / batch
-        # The models are of the vendors' own kernels. Others reach only a share of the peak, and less on newer GPUs.
-        if share := FITTED.get(f"attention/{shape.kernel}/{device.trains_like}"):
-            seconds = max(seconds, shape.forward_flops / (share * device.peak_flops(precision)))
+        slowdown = FITTED[f"sustained/attention/{device.trains_like}"]
+        seconds = attention_s(device, precision, batch=batch, causal=shape.causal, slowdown=slowdown, **sizes)
+        seconds *= shape.times * shape.batch / batch
+        if most := _most_attention_flops(device, precision, shape.kernel):
+            seconds = max(seconds, shape.forward_flops / most)
         return seconds * ATTENTION_BACKWARD_RATIO * ATTENTION_BACKWARD_SLOWDOWN if shape.backward else seconds

@@ -54,7 +54,8 @@ class Roofline:
         tensor_flops = self.tensor_flops
         if kind == "matmul" and self.precision == "fp8":
             tensor_flops = self.device.fp8_flops or tensor_flops
-        return flops / max(self.device.fp32_flops * ordinary, tensor_flops * tensor) + rereads_s
+        rate = max(self.device.fp32_flops * ordinary, tensor_flops * tensor) * self.device.clock_share
+        return flops / rate + rereads_s
 
     def floor_seconds(self, kind: Kind) -> float:
         return _FLOORS.get(kind, _FLOORS["other"]) * self.device.like_kernels(self.precision, kind).floor_factor

@@ -16,7 +16,7 @@ from traincast.config.choices import Precision
 from traincast.config.frameworks import MOST_SCRIPT_PARAMETERS, usual_framework, usual_precision
 from traincast.config.resolve import JobConfig, WorkloadFacts, resolve
 from traincast.config.settings import ABOUT, Settings, checked
-from traincast.devices.catalogue import catalogue, load_device
+from traincast.devices.catalogue import catalogue, held_to, load_device
 from traincast.devices.device import Device
 from traincast.errors import InputError, suggest
 from traincast.files.text import is_yaml, path_from
@@ -40,6 +40,7 @@ from traincast.workloads.workload_file import is_workload_file, read_workload
 DEFAULT_DEVICE = "v100"
 USUAL_DOMAIN = 8
 _NO_LIKE = "has gradient sizes of its own, so like has no effect."
+LEAST_POWER_SHARE = 0.2  # of its rating; drivers accept no lower limit
 MAX_BATCH = 2**24
 MAX_IMAGE_SIZE = 2**14
 
@@ -73,7 +74,10 @@ class WorkloadSource:
     def of(cls, names: Sequence[str | Path], given: Settings, device: str | Device | None, folder: Path) -> Self:
         """Paths start at `folder`. Raises InputError for a name that means nothing."""
         parts, like = tuple(_locate(name, folder) for name in names), given.like and _locate(given.like, folder)
-        return cls(parts, _device(device, folder), like or None, _device(given.traced_on, folder))
+        gpu = _device(device, folder)
+        if given.power_limit_w:
+            gpu = _power_limited(gpu, given.power_limit_w)
+        return cls(parts, gpu, like or None, _device(given.traced_on, folder))
 
     @property
     def architecture(self) -> Architecture | None:
@@ -217,6 +221,14 @@ def _transformer(source: str | _File, device: Device, config: JobConfig, domain_
         if tokens > (config.sequence or 0):
             raise InputError(f"images: they make {tokens:,} tokens, more than the sequence of {config.sequence:,}")
     return with_caveats(transformer_workload(name, model, device, config, domain_gpus), model, config)
+
+
+def _power_limited(device: Device | None, watts: float) -> Device:
+    if not device or not device.power_w:
+        raise InputError("power_limit_w: name a GPU whose rated power is known, with device")
+    if watts < LEAST_POWER_SHARE * device.power_w:
+        raise InputError(f"power_limit_w: {device.name} is rated at {device.power_w:g} W, and cannot run on {watts:g}")
+    return held_to(device, watts)
 
 
 def _check_gpu(name: str, device: Device | None) -> None:

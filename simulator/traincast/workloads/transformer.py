@@ -72,7 +72,9 @@ def transformer_workload(
     framework, batch, precision = config.trainer, config.batch, config.precision
     assert batch and precision and config.sequence
     half: Precision = "bf16" if device.bf16_flops else "fp16"
-    pricer = Pricer(device, half if precision == "fp8" else precision, tuned=framework.tuned)
+    pricer = Pricer(
+        device, half if precision == "fp8" else precision, tuned=framework.tuned, fp8_scaling=config.fp8_scaling
+    )
     ops = OpMaker(pricer, config.launch_cost * (COMPILED_LAUNCH_SHARE if config.compiled else 1.0))
     modules = Modules(model, config, ops, batch, config.sequence, precision, domain_gpus)
     step, parts = _laid_out(modules)
