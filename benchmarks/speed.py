@@ -73,6 +73,7 @@ def step(topology, nodes, settings=None, runs=1):
         cached.cache_clear()
     program = build_program(place(WORKLOAD, Settings(**settings or {}), topology, nodes))
     for _ in range(runs):
+        program.results.clear()
         simulate(program)
 
 

@@ -112,7 +112,7 @@ def plan(
     Whatever `settings` gives is not searched. `attrs["launch"]` holds the first one's options for each framework.
     """
     from traincast.report.layouts import closing_lines, launches, opening_lines
-    from traincast.run_experiment import run_layouts
+    from traincast.run_plan import run_layouts
 
     keys = {"topology": topology, "nodes": nodes, "global_batch": global_batch, "sequence": sequence, "tokens": tokens}
     values = _document({**{k: v for k, v in keys.items() if v is not None}, "top": top, **(settings or {})}, "plan()")

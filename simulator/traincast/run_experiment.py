@@ -2,21 +2,17 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import replace
 from pathlib import Path
 
 from traincast.files.document import Document
-from traincast.report.layouts import layouts_report
 from traincast.report.outputs import Report, check_folder, write_report
 from traincast.report.shared_cluster.study import shared_report
 from traincast.report.sweeps.plan import plan_report
 from traincast.report.sweeps.scaling import scaling_report
 from traincast.studies.experiment import study_of
-from traincast.studies.plan.layouts import LayoutPlan, plan_layouts
 from traincast.studies.plan.study import run_plan
 from traincast.studies.shared_cluster.study import run_shared
 from traincast.studies.sweeps.scaling import run_scaling
-from traincast.studies.sweeps.step_detail import step_detail
 from traincast.workers import Options
 
 STUDIES: dict[str, Callable[[Document, Options], Report]] = {
@@ -37,18 +33,3 @@ def run_experiment(
     if folder:
         write_report(report, document, folder)
     return report
-
-
-def run_layouts(
-    model: str, values: Document, folder: Path | None, workers: int | None = None, executor: Executor | None = None
-) -> LayoutPlan:
-    """Return the fastest layouts of a model, with `values` as an experiment's keys. In a `folder`, write the report."""
-    if "workloads" in values.data:
-        raise values.error(("workloads",), "is not a setting here; the model is the first argument")
-    document = replace(values, data={"workloads": model} | values.data)
-    if folder:
-        check_folder(folder)
-    plan = plan_layouts(document, Options(None, workers, executor))
-    if folder:
-        write_report(layouts_report(plan, step_detail(plan.finalists[0].request)), document, folder)
-    return plan

@@ -1,5 +1,6 @@
 """The `traincast` command."""
 
+import gc
 import io
 import sys
 import warnings
@@ -65,6 +66,7 @@ app.add_typer(device.app, name="device")
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # a step is many small objects in few cycles; the default spends a fifth on looking
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(message)}\n"

@@ -30,7 +30,7 @@ def plan(
     Example: traincast plan llama-3-8b -t dgx-h100 --nodes 4 --global-batch 256 --sequence 8192 --tokens 1T
     """
     from traincast.report.layouts import closing_lines, layout_table, opening_lines
-    from traincast.run_experiment import run_layouts
+    from traincast.run_plan import run_layouts
 
     flags: dict[str, object] = {"topology": topology, "nodes": nodes, "global_batch": global_batch, **settings}
     flags |= {"tokens": tokens, "top": top}

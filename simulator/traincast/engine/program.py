@@ -6,10 +6,10 @@ another class's, which is how pipeline stages are joined.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from traincast.collectives.mesh import Stride
 from traincast.collectives.transfer import Transfer
@@ -118,6 +118,11 @@ class Program:
     @property
     def ranks(self) -> int:
         return sum(rank_class.ranks for rank_class in self.classes)
+
+    @cached_property
+    def results(self) -> dict[Hashable, Any]:
+        """The engine's results so far, by their conditions: a prediction, its interval and a decision share some."""
+        return {}
 
     @cached_property
     def parties(self) -> dict[Task, int]:

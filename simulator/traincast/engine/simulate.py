@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import get_args
+from dataclasses import dataclass, replace
+from typing import cast, get_args
 
 import simpy
 
@@ -59,7 +59,11 @@ def simulate(
     `rough` averages asynchronous workers over fewer steps, which is enough for the ends of an interval.
     """
     steps = ROUGH_STEPS if not program.synchronous and (rough or free) else _steps_to_settle(program)
-    return simulate_together([program], scales, free=free, steps=steps, record=record)[0]
+    if record or (scales, tuple(free), steps) not in program.results:
+        (result,) = simulate_together([program], scales, free=free, steps=steps, record=record)
+        program.results[scales, tuple(free), steps] = replace(result, spans=[])
+        return result
+    return cast(Result, program.results[scales, tuple(free), steps])
 
 
 def _steps_to_settle(program: Program) -> int:

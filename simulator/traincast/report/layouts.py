@@ -4,25 +4,17 @@ import shlex
 from collections.abc import Iterator
 from typing import Literal
 
-import pandas as pd
-
-from traincast.files.text import file_digest, printable
+from traincast.files.text import printable
 from traincast.predict.cost import format_money
 from traincast.predict.request import Row
 from traincast.report import prediction_text
-from traincast.report.assumptions import BASES, describe, record_of
 from traincast.report.narrator import Narrator
-from traincast.report.outputs import Report
-from traincast.report.page import Block, Bullets, Heading, TableBlock, Text
-from traincast.report.sweeps.model_charts import step_blocks
-from traincast.report.sweeps.step_charts import breakdown_chart
 from traincast.report.wording import chance_words
 from traincast.strategies.job import Job
 from traincast.strategies.memory import usable_bytes
 from traincast.studies.decision.rule import TIE
 from traincast.studies.plan.launchers import Launch, megatron_flags, torchtitan_settings
 from traincast.studies.plan.layouts import Finalist, LayoutPlan
-from traincast.studies.sweeps.step_detail import StepDetail
 from traincast.units import counted, format_amount, format_bytes, format_seconds
 
 TIGHT_MEMORY = 0.95  # above this share, the memory model's own error can decide whether a layout fits
@@ -128,7 +120,7 @@ def launches(best: Finalist) -> dict[str, Launch]:
     return found | ({"torchtitan settings": torchtitan_settings(case)} if model.family == "decoder" else {})
 
 
-def _repeat(plan: LayoutPlan) -> str:
+def predict_command(plan: LayoutPlan) -> str:
     """Return the `predict` command of the winner."""
     experiment, row = plan.experiment, plan.finalists[0].row
     words = ["traincast", "predict", str(experiment.workloads[0]), "-t", str(experiment.topology)]
@@ -140,7 +132,7 @@ def _repeat(plan: LayoutPlan) -> str:
     return printable(shlex.join(words))
 
 
-def _warnings(plan: LayoutPlan) -> Iterator[str]:
+def warnings_of(plan: LayoutPlan) -> Iterator[str]:
     best = plan.finalists[0]
     device = best.request.case.device(best.request.case.job())
     if best.row["fits"] is None:
@@ -156,7 +148,7 @@ def _warnings(plan: LayoutPlan) -> Iterator[str]:
             yield f"Prices are taken to be in {plan.experiment.currency}; set currency for another."
 
 
-def _notes(plan: LayoutPlan) -> list[str]:
+def notes_of(plan: LayoutPlan) -> list[str]:
     best, found = plan.finalists[0], plan.search
     searched = f"The search simulated {counted(found.simulated, 'layout')}; the others do not fit, or cannot be faster."
     if best.request.case.architecture and best.request.case.config.origins["framework"] != "given":
@@ -172,50 +164,6 @@ def closing_lines(plan: LayoutPlan, *, with_launchers: bool) -> Iterator[Line]:
             lines = [" ".join(launch.lines)] if launch.lines[0].startswith("--") else launch.lines
             yield "\n".join(f"  {line}" for line in lines), "code"
         yield "\nTo change it and predict again:", "text"
-        yield f"  {_repeat(plan)}\n", "code"
-    for line in (*_warnings(plan), *_notes(plan)):
+        yield f"  {predict_command(plan)}\n", "code"
+    for line in (*warnings_of(plan), *notes_of(plan)):
         yield line, "note"
-
-
-def layout_frame(plan: LayoutPlan) -> pd.DataFrame:
-    """Return results.csv: a column for each setting, and the figures that are one number."""
-    rows = [one.row for one in plan.finalists]
-    return pd.DataFrame(
-        [row["settings"] | {k: v for k, v in row.items() if not isinstance(v, dict | list)} for row in rows]
-    )
-
-
-def layouts_report(plan: LayoutPlan, detail: StepDetail) -> Report:
-    """`detail` is the winner's step."""
-    best, frame = plan.finalists[0], layout_frame(plan)
-    case, (answer, *sureness), (header, rows) = best.request.case, opening_lines(plan), layout_table(plan)
-    for place, row in enumerate(rows, 1):
-        row[0] = f"{place}. {row[0]}"
-    blocks: list[Block] = [Text(line, "warning") for line in plan.surprises]
-    blocks += [Text(answer, "answer"), *map(Text, sureness)]
-    blocks += [
-        breakdown_chart(frame, [f"Layout {place + 1}" for place in frame.index], "Where each layout's step goes."),
-        TableBlock([name[0].upper() + name[1:] if "/" not in name else name for name in header], rows, 2, marked=[0]),
-        *(Text(line, "warning") for line in _warnings(plan)),
-        Heading("Launching the first"),
-    ]
-    for title, launch in launches(best).items():
-        joint = " \\\n" if launch.lines[0].startswith("--") else "\n"
-        blocks += [Heading(title, 3), Text(joint.join(launch.lines), "code")]
-        blocks += [Text(line, "note") for line in launch.differences]
-    blocks += [Heading("To change it and predict again", 3), Text(_repeat(plan), "code")]
-    blocks += [Heading("The first layout's step"), *step_blocks(detail, "One step.")]
-    blocks += [
-        Heading("Assumptions", tag=best.row["basis"]),
-        Bullets([describe(case.topology), *_notes(plan)]),
-        Text(BASES, "note"),
-    ]
-    return Report(
-        plan.experiment.title or f"Plan: {case.workload().name} on {counted(case.devices, 'GPU')}",
-        f"{prediction_text.heading(case, case.job())[0]}. Ranges are 80% intervals.",
-        blocks,
-        frame,
-        [*plan.surprises, answer, *sureness],
-        {path: file_digest(path) for path in case.files()},
-        record_of([case.topology]),
-    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 
 from traincast.config.resolve import JobConfig, resolve
@@ -19,7 +20,7 @@ from traincast.strategies.stage import StageBuilder, stage_name
 from traincast.strategies.step import Segments
 from traincast.strategies.strategy import Strategy
 from traincast.strategies.table import STRATEGIES
-from traincast.strategies.timeline import timeline_of
+from traincast.strategies.timeline import ByIdentity, timeline_of
 from traincast.units import counted
 from traincast.workloads.load import facts_of
 from traincast.workloads.workload import Workload
@@ -34,7 +35,13 @@ def configured(workload: Workload, settings: Settings, ranks: int) -> JobConfig:
 
 def job_on(workload: Workload, settings: Settings, allocation: Allocation) -> Job:
     """Raises InputError for a layout that cannot run."""
-    job = Job(workload, configured(workload, settings, allocation.ranks), allocation)
+    return _job(ByIdentity(workload), ByIdentity(configured(workload, settings, allocation.ranks)), allocation)
+
+
+@lru_cache(maxsize=32)
+def _job(workload: ByIdentity[Workload], config: ByIdentity[JobConfig], allocation: Allocation) -> Job:
+    """A case that is asked for its job again gets the same one, and so shares its program and its results."""
+    job = Job(workload.value, config.value, allocation)
     if job.mesh.pp > 1 and job.chunks:
         stages, virtual, microbatches = job.pipeline
         # Listing the passes of an overlong pipeline would itself take minutes, so they are counted first.
@@ -74,6 +81,7 @@ def memory_of(job: Job) -> Memory:
     return max(stage_memories(job), key=lambda memory: memory.total)
 
 
+@lru_cache(maxsize=8)
 def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Program:
     """Return one step of the job. Raises InputError for a layout that cannot run.
 

@@ -1,8 +1,11 @@
 """A workload's operations, arranged so that any run of them is summed at once."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -10,6 +13,9 @@ from traincast.engine.program import Activity
 from traincast.errors import InputError
 from traincast.network.traffic import Floats
 from traincast.workloads.workload import Exchange, Workload
+
+T = TypeVar("T")
+_TIMES = attrgetter("seconds", "launch_s")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,26 +35,26 @@ class Timeline:
     self_contained: bool  # no pass makes the host wait, or leaves an exchange unfinished
 
 
-class _ByIdentity:
-    """Hashing a workload would read all its operations."""
+class ByIdentity(Generic[T]):
+    """A cache's key for a value that is slow to hash, as a workload is with all its operations."""
 
-    def __init__(self, workload: Workload) -> None:
-        self.workload = workload
+    def __init__(self, value: T) -> None:
+        self.value = value
 
     def __hash__(self) -> int:
-        return id(self.workload)
+        return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.workload is self.workload
+        return isinstance(other, ByIdentity) and other.value is self.value
 
 
 def timeline_of(workload: Workload) -> Timeline:
-    return _timeline(_ByIdentity(workload))
+    return _timeline(ByIdentity(workload))
 
 
 @lru_cache(maxsize=256)
-def _timeline(key: _ByIdentity) -> Timeline:
-    workload, ops = key.workload, key.workload.ops
+def _timeline(key: ByIdentity[Workload]) -> Timeline:
+    workload, ops = key.value, key.value.ops
     device_s = np.cumsum([0.0, *(op.seconds for op in ops)])
     host_s = np.cumsum([0.0, *(op.launch_s for op in ops)])
     if device_s[-1] + host_s[-1] <= 0:
@@ -81,15 +87,16 @@ def _backward(workload: Workload) -> tuple[int, int]:
 
 def _repeats(workload: Workload, exchanges: dict[int, list[Exchange]]) -> tuple[dict[int, int], dict[int, int]]:
     """Find the passes of blocks that begin and finish exchanges, and which of the passes are alike."""
-    ends, kinds = {}, {}
+    ends, kinds, issuing = {}, {}, sorted(exchanges)
     known: dict[object, int] = {}
     for block in workload.blocks:
         for start, end in (block.forward, (block.backward[0], block.backward[1] - block.weight_ops)):
-            own = [one for at in range(start, end) for one in exchanges.get(at, ())]
+            places = issuing[bisect_left(issuing, start) : bisect_left(issuing, end)]
+            own = [one for at in places for one in exchanges[at]]
             pattern = tuple(
                 (e.operation, e.bytes, e.axis, e.issued_after - start, e.awaited_before - start) for e in own
             )
-            times = tuple((op.seconds, op.launch_s) for op in workload.ops[start:end])
+            times = tuple(map(_TIMES, workload.ops[start:end]))
             if end > start:
                 kinds[start] = known.setdefault((pattern, times), len(known))
             if own and all(one.awaited_before <= end for one in own):

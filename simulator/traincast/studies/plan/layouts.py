@@ -24,13 +24,11 @@ from traincast.predict.request import (
 )
 from traincast.predict.shortfall import shortfall
 from traincast.progress import progress
-from traincast.runs.measured import left_out, read_measurements
 from traincast.studies.decision.decide import Decision, Option, decide
 from traincast.studies.decision.rule import Rule
 from traincast.studies.experiment import Experiment, Grid, settings_of
 from traincast.studies.plan.search import SearchResult, search_under_fit
 from traincast.studies.sweeps.choices import with_choices
-from traincast.studies.sweeps.sweep import measured_by_workload
 from traincast.units import counted
 from traincast.workers import POINTS_WORTH_PROCESSES, Options, workers_for
 
@@ -109,6 +107,11 @@ def plan_layouts(document: Document, options: Options) -> LayoutPlan:
 
 def _evidence(grid: Grid, experiment: LayoutSearch) -> tuple[tuple[MeasuredCase, ...], list[str]]:
     """Return the measured runs, and warnings about them."""
+    if not experiment.measured:
+        return (), []
+    from traincast.runs.measured import left_out, read_measurements  # their libraries load only when they are needed
+    from traincast.studies.sweeps.sweep import measured_by_workload
+
     runs = read_measurements([grid.document.folder / name for name in experiment.measured])
     (matched,), (entry,) = measured_by_workload(grid, runs).values(), grid.entries
     evidence = tuple(one for _, one in matched)

@@ -1,0 +1,59 @@
+"""The page and the table of `traincast plan`."""
+
+import pandas as pd
+
+from traincast.files.text import file_digest
+from traincast.report import prediction_text
+from traincast.report.assumptions import BASES, describe, record_of
+from traincast.report.layouts import launches, layout_table, notes_of, opening_lines, predict_command, warnings_of
+from traincast.report.outputs import Report
+from traincast.report.page import Block, Bullets, Heading, TableBlock, Text
+from traincast.report.sweeps.model_charts import step_blocks
+from traincast.report.sweeps.step_charts import breakdown_chart
+from traincast.studies.plan.layouts import LayoutPlan
+from traincast.studies.sweeps.step_detail import StepDetail
+from traincast.units import counted
+
+
+def layout_frame(plan: LayoutPlan) -> pd.DataFrame:
+    """Return results.csv: a column for each setting, and the figures that are one number."""
+    rows = [one.row for one in plan.finalists]
+    return pd.DataFrame(
+        [row["settings"] | {k: v for k, v in row.items() if not isinstance(v, dict | list)} for row in rows]
+    )
+
+
+def layouts_report(plan: LayoutPlan, detail: StepDetail) -> Report:
+    """`detail` is the winner's step."""
+    best, frame = plan.finalists[0], layout_frame(plan)
+    case, (answer, *sureness), (header, rows) = best.request.case, opening_lines(plan), layout_table(plan)
+    for place, row in enumerate(rows, 1):
+        row[0] = f"{place}. {row[0]}"
+    blocks: list[Block] = [Text(line, "warning") for line in plan.surprises]
+    blocks += [Text(answer, "answer"), *map(Text, sureness)]
+    blocks += [
+        breakdown_chart(frame, [f"Layout {place + 1}" for place in frame.index], "Where each layout's step goes."),
+        TableBlock([name[0].upper() + name[1:] if "/" not in name else name for name in header], rows, 2, marked=[0]),
+        *(Text(line, "warning") for line in warnings_of(plan)),
+        Heading("Launching the first"),
+    ]
+    for title, launch in launches(best).items():
+        joint = " \\\n" if launch.lines[0].startswith("--") else "\n"
+        blocks += [Heading(title, 3), Text(joint.join(launch.lines), "code")]
+        blocks += [Text(line, "note") for line in launch.differences]
+    blocks += [Heading("To change it and predict again", 3), Text(predict_command(plan), "code")]
+    blocks += [Heading("The first layout's step"), *step_blocks(detail, "One step.")]
+    blocks += [
+        Heading("Assumptions", tag=best.row["basis"]),
+        Bullets([describe(case.topology), *notes_of(plan)]),
+        Text(BASES, "note"),
+    ]
+    return Report(
+        plan.experiment.title or f"Plan: {case.workload().name} on {counted(case.devices, 'GPU')}",
+        f"{prediction_text.heading(case, case.job())[0]}. Ranges are 80% intervals.",
+        blocks,
+        frame,
+        [*plan.surprises, answer, *sureness],
+        {path: file_digest(path) for path in case.files()},
+        record_of([case.topology]),
+    )
