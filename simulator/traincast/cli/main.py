@@ -11,6 +11,7 @@ import typer
 from traincast.cli import device, topology, workload
 from traincast.cli.bench import bench
 from traincast.cli.calibrate import calibrate
+from traincast.cli.check import check
 from traincast.cli.collective import collective
 from traincast.cli.export import export
 from traincast.cli.extrapolate import extrapolate
@@ -52,6 +53,7 @@ app.command()(init)
 app.command()(run)
 app.command()(predict)
 app.command()(plan)
+app.command()(check)
 app.command()(trace)
 app.command()(inspect)
 app.command()(export)

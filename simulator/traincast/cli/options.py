@@ -18,7 +18,13 @@ DevicesPerNode = Annotated[int | None, Option(help="Use only this many of a node
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting or topology key; repeatable.")
 ]
-Measured = Annotated[list[Path] | None, Option(help="Fit to measured runs: a CSV table or DLBS logs; repeatable.")]
+Measured = Annotated[list[Path] | None, Option(help="Fit to measured runs: a CSV table or a log; repeatable.")]
+From = Annotated[
+    list[Path] | None,
+    Option(
+        "--from", metavar="FILE", help="Take settings from a launch script, a framework's file or a log; repeatable."
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 
 

@@ -17,7 +17,7 @@ MAX_TEXT_BYTES = 64 * MIB
 # single accented word likelier to be misread.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "cp932")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def printable(text: object) -> str:
@@ -71,4 +71,4 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         advice = "if a name looks wrong, save it as UTF-8"
         warnings.warn(f"{path} was read as {encoding}; {advice}.", InputWarning, stacklevel=1)
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
-    return _COLOUR_CODE.sub("", text)
+    return COLOUR_CODE.sub("", text)

@@ -12,10 +12,12 @@ from traincast.models.architecture import Architecture, Experts, LatentAttention
 from traincast.models.dimensions import LIMITS, Dimensions
 from traincast.models.published import PUBLISHED, Published
 
-_SWITCHES = ("tied", "rotary", "latent", "gated")
-_MAY_BE_ZERO = ("experts", "shared_ffn", "dense_layers", "window", *_SWITCHES)
-_DIMENSIONS = LIMITS | dict.fromkeys(_SWITCHES, 1)
+_SWITCHES = ("tied", "rotary", "latent", "gated", "rms", "bias", "qkv_bias", "qk_norm", "dropout", "shared_gate")
+_LATENT_FIELDS = ("query_rank", "kv_rank", "rotary_dim", "value_dim")
+_MAY_BE_ZERO = ("experts", "shared_ffn", "dense_layers", "window", "query_rank", *_SWITCHES)
+_DIMENSIONS = LIMITS | dict.fromkeys(_SWITCHES, 1) | dict.fromkeys(_LATENT_FIELDS, LIMITS["hidden"])
 _EXPERT_FIELDS = {"experts": "count", "top_k": "top_k", "expert_ffn": "ffn", "shared_ffn": "shared_ffn"}
+_EXPERT_FIELDS |= {"shared_gate": "shared_gate"}
 _SHORT_KEYS = {"seq": "sequence", "vocab": "vocabulary"}
 _LATENT_HEAD_DIM = 192
 _CLASSIC_HEAD_DIM = 64
@@ -200,7 +202,11 @@ def _changed(base: Dimensions, given: dict[str, int]) -> Dimensions:
     fields["ffn"] = given.get("ffn", max(1, base.ffn * hidden // base.hidden))
     fields["gated"] = bool(given.get("gated", base.gated))
     fields["tied_embeddings"] = bool(given.get("tied", base.tied_embeddings))
-    fields["latent"] = (base.latent or LatentAttention()) if given.get("latent", base.latent) else None
+    fields["norm"] = "rms" if given.get("rms", base.norm == "rms") else "layer"
+    if "bias" in given:
+        fields = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias"), bool(given["bias"])) | fields
+    latent = replace(base.latent or LatentAttention(), **{key: given[key] for key in _LATENT_FIELDS if key in given})
+    fields["latent"] = latent if given.get("latent", base.latent) else None
     fields["experts"] = _experts(base.experts, given, fields["ffn"])
     if given.get("rotary", not base.positions):
         fields["positions"] = 0

@@ -1,18 +1,23 @@
-"""Throughputs that a user measured, from CSV tables or DLBS logs, as the cases that they were measured on."""
+"""Throughputs that a user measured, from CSV tables or logs, as the cases that they were measured on."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from traincast.errors import InputError
 from traincast.files.table import read_table
+from traincast.models.counts import parameter_count
+from traincast.models.named import architecture_of
 from traincast.predict.case import Case
 from traincast.predict.request import MeasuredCase
 from traincast.runs.cells import SYNONYMS, Cells
 from traincast.runs.columns import stated_keys
 from traincast.runs.hardware import shape_of
+from traincast.runs.job_files import JobFiles, is_job_file, read_job
+from traincast.runs.log_steps import read_log
 from traincast.strategies.job import Job
 from traincast.uncertainty.verdict import check_possible
 from traincast.units import counted
@@ -22,6 +27,7 @@ from traincast.workloads.load import squashed
 _REQUIRED = ("nodes", "gpus")
 _FIGURES = ("samples_per_s", "tokens_per_s", "step_s")  # the first that a row has counts
 _BATCHES = {"batch", "global_batch"}
+SAME_MODEL = 0.05  # two spellings of a model differ by less in their parameters, as with a padded vocabulary
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Measurement:
     value: float
     figure: str = "samples_per_s"  # what the value is
     unread: tuple[str, ...] = ()  # columns in which its row has something
+    log: JobFiles | None = None  # in place of the values and the figure, which depend on the cluster and the model
 
     def is_of(self, *names: str) -> bool:
         """Whether it is of a workload that goes by one of these names. One that names no model is of any."""
@@ -42,8 +49,16 @@ def read_measurements(paths: Sequence[Path], swept: Sequence[str] = ()) -> list[
     """A table needs nodes, gpus and one of the figures; it takes `extrapolate`'s other columns, and any `swept` key."""
     found: list[Measurement] = []
     for path in paths:
-        found += _from_logs(path) if path.is_dir() or path.suffix.lower() == ".log" else _from_table(path, swept)
+        if is_job_file(path) and (log := _training_log(path, path.stat().st_mtime_ns)):
+            found.append(Measurement(str(path), None, {}, 0.0, log=log))
+        else:
+            found += _from_logs(path) if path.is_dir() or path.suffix.lower() == ".log" else _from_table(path, swept)
     return found
+
+
+@lru_cache(maxsize=64)
+def _training_log(path: Path, _changed_ns: int) -> JobFiles | None:
+    return read_job([path]) if path.is_dir() or path.suffix.startswith(".json") or read_log(path).timed else None
 
 
 def _layout(place: str, nodes: int, gpus: int) -> dict[str, Any]:
@@ -84,19 +99,39 @@ def left_out(measurements: Sequence[Measurement], names: Sequence[str]) -> list[
     if unread := dict.fromkeys(column for one in measurements if one.is_of(*names) for column in one.unread):
         taken = "Those runs are taken to have had the topology and settings asked about"
         lines.append(f"Not read from the measured runs: {', '.join(list(unread)[:20])}. {taken}.")
+    for log, place in ((one.log, one.place) for one in measurements if one.log):
+        if not log.job.gpus:
+            lines.append(f"{place} does not say how many GPUs ran, so it is taken to be of one node.")
+        lines += [f"{place}: {line}" for line in log.job.assumed]
     return lines
 
 
 def evidence_of(measurement: Measurement, case_with: Callable[[dict[str, Any]], Case]) -> MeasuredCase:
     """Raises InputError, at the measurement's place, if the study's cluster cannot have run it, or not that fast."""
     try:
-        case = _case_of(measurement.values, case_with)
+        log = measurement.log
+        case = _logged_case(log, case_with) if log else _case_of(measurement.values, case_with)
         job = case.job()
-        samples_per_s = _samples_per_s(measurement, job)
+        samples_per_s = (job.samples or 0) / log.step_s(job) if log else _samples_per_s(measurement, job)
         check_possible(job, case.device(job), (job.samples or 0) / samples_per_s)
         return MeasuredCase(case, samples_per_s)
     except InputError as error:
         raise InputError(f"{measurement.place}: {error}") from None
+
+
+def _logged_case(log: JobFiles, case_with: Callable[[dict[str, Any]], Case]) -> Case:
+    """What the log does not state is as in the study."""
+    if not log.run:
+        raise InputError("it times no step")
+    asked = case_with({})
+    own = architecture_of(log.job.model) if log.job.model else None
+    if own and asked.architecture and abs(parameter_count(own) / parameter_count(asked.architecture) - 1) > SAME_MODEL:
+        raise InputError(f"this run is of {log.job.model}, not of {asked.workload_name[0]}")
+    values = {"nodes": 1} | log.settings_under({}, asked.topology.node.devices)
+    if not log.job.gpus and "global_batch" in values:
+        raise InputError("it does not say how many GPUs ran; give its nodes, gpus and step_s in a table")
+    replaced = ("global_batch", "accumulation") if values.keys() & {"global_batch", "accumulation"} else ()
+    return case_with(dict.fromkeys((*replaced, "devices_per_node")) | values)
 
 
 def _case_of(values: dict[str, Any], case_with: Callable[[dict[str, Any]], Case]) -> Case:

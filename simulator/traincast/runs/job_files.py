@@ -1,0 +1,180 @@
+"""A user's own files, told apart by their content, as one job and the run that they record."""
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from traincast.config.frameworks import FRAMEWORKS
+from traincast.config.settings import ABOUT, Settings
+from traincast.errors import InputError
+from traincast.files.output import MARKED_BYTES, start_of
+from traincast.launch.read.files import MAX_CONFIGURATION_BYTES, Sources
+from traincast.launch.read.options import UsersJob
+from traincast.models.hugging_face import is_config
+from traincast.runs.log_header import read_header
+from traincast.runs.log_steps import LoggedRun, Step, read_log
+from traincast.runs.trainer_output import output_files, read_state, timed_entries
+from traincast.strategies.job import Job
+
+NOT_KNOWN = (
+    "not a training log, a launch script or a configuration that traincast knows. It reads those of Megatron, "
+    "torchtitan, DeepSpeed, Accelerate, Trainer, TRL, LLaMA-Factory and axolotl"
+)
+# How a trace, a workload, a table or a DLBS log starts; and words that a script, a configuration or a log holds.
+_OTHER_KINDS = re.compile(r'\A\W*[\[{]\s*["{]|__exp\.\w+__=|\0|\A\W*([\w ]*[,;\t]){3}')
+_SIGNS = re.compile(
+    r"\A#!|torchrun|deepspeed|torchtitan|num[-_]layers|per iteration|_timing|[tw]ps: |SamplesPerSec|s/it|it/s|_degree"
+    r"|model_name_or_path|base_model|distributed_type|train_runtime|seq_len"
+)
+_TRAINERS_OWN = re.compile(r'"(log_history|best_metric|best_global_step|current_steps)"')
+# A flag, and the files' settings that would contradict it.
+_REPLACES = {
+    "global_batch": ("accumulation",), "accumulation": ("global_batch",), "shard_gpus": ("shard_nodes",),
+    "shard_nodes": ("shard_gpus",), "schedule": ("virtual_stages",), "virtual_stages": ("schedule",),
+}  # fmt: skip
+WHOLE_WITHIN = 0.06  # an inferred count is believed if it is this near to a whole one
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    job: UsersJob
+    sources: Sources
+    run: LoggedRun | None  # of the last file that times one
+
+    def seconds(self, step: Step, job: Job) -> float:
+        """Return how long a logged step took. A rate needs the job's batch."""
+        assert self.run and self.run.timed
+        if (unit := self.run.timed[1].unit) == "seconds":
+            return step.value
+        tokens = job.workload.model.sequence if job.workload.model else 1
+        return (job.samples or 1) * (1 if unit == "samples" else tokens / job.ranks) / step.value
+
+    def step_s(self, job: Job) -> float:
+        """Return the median step, without warm-up, evaluation and checkpoints."""
+        assert self.run and self.run.timed
+        return median(self.seconds(step, job) for step in self.run.timed[1].steady)
+
+    def settings_under(self, given: Mapping[str, Any], node_devices: int) -> dict[str, Any]:
+        """Return the files' settings that flags leave standing, with the size on nodes of so many devices.
+
+        Raises InputError if an essential one is missing.
+        """
+        for key, cause in self.job.missing.items():
+            if key != "model" and key not in given:
+                raise InputError(f"{self.sources.files[-1]}: {cause}; give it with --{key.replace('_', '-')}")
+        own = {key: value for key, value in self.job.settings.items() if key not in given}
+        for flag, replaced in _REPLACES.items():
+            own = {key: value for key, value in own.items() if flag not in given or key not in replaced}
+        if "accumulation" in own and "batch" in own | dict(given) and "global_batch" in own:
+            del own["accumulation"]
+        if gpus := self.job.gpus:
+            most = min(node_devices, given.get("devices_per_node") or self.job.gpus_per_node or gpus)
+            per_node = max(count for count in range(1, most + 1) if gpus % count == 0)
+            own |= {"nodes": gpus // per_node} | ({"devices_per_node": per_node} if per_node < node_devices else {})
+        stated = Settings.of_checked(own | dict(given))
+        needed = {key: ABOUT[key].needs for key in own}
+        open_ = {"strategy"} - stated.model_fields_set  # the framework's then holds
+        return {
+            key: one
+            for key, one in own.items()
+            if key not in given and (needed[key] in open_ or ABOUT[key].applies(stated))
+        }
+
+
+def is_job_file(path: Path) -> bool:
+    """Tell a script, a log or an output folder from what else may be a workload or a table of measured runs."""
+    with suppress(OSError, ValueError):
+        if path.is_dir():
+            return bool(output_files(path))
+        if (start := start_of(path)).startswith("\ufffd\ufffd"):  # UTF-16
+            start = start.replace("\0", "")
+        if _TRAINERS_OWN.search(start) or re.search(r'"(zero_optimization|parallelism|train_micro_batch\w+)"', start):
+            return not re.search('"traceEvents"|"format"', start)
+        is_long = len(start) > MARKED_BYTES / 4  # a log's first step may come after pages of warnings
+        return bool(is_long or _SIGNS.search(start)) and not _OTHER_KINDS.search(start)
+    return False
+
+
+def read_job(paths: Sequence[Path]) -> JobFiles:
+    """A later file's options replace an earlier one's. Raises InputError for a file that says nothing of a job."""
+    sources, run, model = Sources(), None, None
+    for given in paths:
+        if not given.exists():
+            raise InputError(f"{given}: no such file or folder")
+        files = output_files(given) if given.is_dir() else [given]
+        config = next(filter(is_config, [given, *(file.parent for file in files if given.is_dir())]), None)
+        model = str(config.absolute()) if config else model
+        sources.files += [config] if config else []
+        if not files and not config:
+            raise InputError(f"{given}: this folder has no trainer_state.json; name the log itself")
+        for path in files if given.is_dir() or not config else ():
+            found = _read(path, sources, required=path == given)
+            run = found if found and (found.timed or not run) else run
+    timed = run.timed if run else None
+    if timed and timed[0] in ("torchtitan", "deepspeed", "trainer"):
+        sources.options[timed[0]].add({"logged": True}, paths[-1])  # type: ignore[index]
+    job = sources.job()
+    job.model = model or job.model
+    if run and timed:
+        _infer_batch(job, sources, run)
+    return JobFiles(job, sources, run if timed else None)
+
+
+def _read(path: Path, sources: Sources, *, required: bool) -> LoggedRun | None:
+    if not path.is_file():
+        raise InputError(f"{path}: not a plain file")
+    if _TRAINERS_OWN.search(start_of(path)[:4096]) and start_of(path).lstrip("\ufeff \n").startswith("{"):
+        sources.files.append(path)
+        return read_state(path, sources)
+    run, before = read_log(path), sum(len(options.values) for options in sources.options.values())
+    is_log = run.timed or path.suffix == ".md" or re.search(r"-- arguments --|\bINFO\b.* - |\[INFO\]", run.header)
+    if not is_log and path.stat().st_size <= MAX_CONFIGURATION_BYTES and sources.add_file(path):
+        return None
+    if path not in sources.files:
+        sources.files.append(path)
+    read_header(run.header, path, sources)
+    for summary in re.findall(r"\{'train_runtime'.{0,1000}?\}", run.ending)[-1:]:
+        with suppress(ValueError, SyntaxError):
+            mean = timed_entries([ast.literal_eval(summary)], path, sources)
+            run.series = run.series or mean.series
+    if required and not run.timed and before == sum(len(options.values) for options in sources.options.values()):
+        raise InputError(f"{path}: {NOT_KNOWN}")
+    return run
+
+
+def _infer_batch(job: UsersJob, sources: Sources, run: LoggedRun) -> None:
+    """Fill in what the files leave out of: samples in a step = replicas x micro-batch x accumulation."""
+    assert run.timed
+    (kind, series), settings, trainer = run.timed, job.settings, sources.options["trainer"]
+    job.settings.setdefault("framework", "nemo" if kind == "nemo" else "megatron")
+    if (today := FRAMEWORKS[settings["framework"]]).release(series.year) is not today:
+        job.set(year=series.year)
+    if logged := series.steps[-1].global_batch:
+        job.set(global_batch=logged)
+        job.missing.pop("global_batch", None)
+    samples = trainer.number("samples_per_step")
+    if series.unit == "samples" and series.clock_s:
+        samples = series.clock_s * median(step.value for step in series.steady)
+    each = settings.get("batch", 0) * settings.get("accumulation", 1)
+    if samples and "global_batch" not in settings and not (job.gpus and "accumulation" in settings):
+        unit = (each or 1) * (job.gpus or 1)
+        if abs(samples / unit / max(1, round(samples / unit)) - 1) < WHOLE_WITHIN:
+            job.set(global_batch=round(samples / unit) * unit)
+            job.assumed.append(
+                f"The rate and the time of the steps imply a global batch of {settings['global_batch']:,}."
+            )
+    if not job.gpus and each and "accumulation" in settings and settings.get("global_batch", 0.5) % each == 0:
+        job.gpus = (
+            settings["global_batch"] // each * settings.get("tp", 1) * settings.get("cp", 1) * settings.get("pp", 1)
+        )
+        job.assumed.append(f"The batches imply {job.gpus:,} GPUs; --nodes gives another size.")
+    whole = settings.get("global_batch") or each * (job.gpus or 0)
+    if whole and (tokens := trainer.number("tokens_per_step")):
+        job.set(sequence=max(1, round(tokens / whole)))
+        job.assumed = [line for line in job.assumed if "--sequence" not in line]
+        job.assumed.append(f"The tokens that the run counted make a mean sample of {settings['sequence']:,}.")
