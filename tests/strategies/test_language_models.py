@@ -106,9 +106,10 @@ def test_a_gpt_layer_saves_the_published_activations(values, per_element):
 def test_the_first_stage_of_1f1b_holds_a_micro_batch_for_each_stage_and_gpipe_holds_all():
     def held(**values):
         job = case_of(SMALL, pp=4, accumulation=12, **values).job()
-        saved = [(chunk.activation_bytes, max(block.working_bytes for block in chunk.blocks)) for chunk in job.chunks]
+        head = job.workload.blocks[-1]
         return [
-            (memory.activations - more) / one for memory, (one, more) in zip(stage_memories(job), saved, strict=True)
+            (memory.activations + (memory.logits and memory.logits - head.working_bytes)) / chunk.activation_bytes
+            for memory, chunk in zip(stage_memories(job), job.chunks, strict=True)
         ]
 
     assert held() == pytest.approx([4, 3, 2, 1])
@@ -190,8 +191,8 @@ def test_an_impossible_layout_is_refused_with_its_rule(model, values, rule):
 
 def test_where_no_single_change_fits_several_are_named_that_do():
     case = case_of("llama-3-70b", device="a100", framework="torchtitan")
-    assert shortfall(case).endswith("these together do: recompute full, 32 nodes.")
-    lean = [case.changed(recompute="full", nodes=nodes) for nodes in (16, 32)]
+    assert shortfall(case).endswith("these together do: recompute full, 16 nodes.")
+    lean = [case.changed(recompute="full", nodes=nodes) for nodes in (8, 16)]
     assert [case.fits(case.job()) for case in lean] == [False, True]
 
 

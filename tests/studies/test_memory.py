@@ -30,7 +30,7 @@ def test_the_estimate_is_within_a_tenth_of_what_torch_holds(mpirun, tmp_path):
 # The weights' bytes (torchvision's and GPT-3's counts), and the optimiser's states.
 @pytest.mark.parametrize(
     ("model", "weights", "states"),
-    [("resnet50", 4 * 25_557_032, 1), ("vgg16", 4 * 138_357_544, 1), ("gpt-7b", 4 * 6658e6, 2)],
+    [("resnet50", 4 * 25_557_032, 1), ("vgg16", 4 * 138_357_544, 1)],
 )
 def test_each_zero_stage_holds_less_unless_a_few_layers_are_the_whole_model(model, weights, states):
     ddp, zero1, zero2, zero3 = (estimate(model, name, 16) for name in ("ddp", "zero1", "zero2", "zero3"))

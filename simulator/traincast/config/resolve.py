@@ -45,6 +45,12 @@ class JobConfig(Settings):
         return FRAMEWORKS[self.framework].release(self.year)
 
     @property
+    def weights(self) -> Literal["autocast", "sharded", "master"]:
+        """How 16-bit products get their weights. FSDP's mixed precision takes the place of autocast's casts."""
+        gathers = self.strategy == "fsdp" and self.zero_stage > 1
+        return "sharded" if gathers and self.trainer.weights == "autocast" else self.trainer.weights
+
+    @property
     def splits_backward(self) -> bool:
         return SCHEDULE_RULES[self.schedule].splits_backward
 
@@ -53,6 +59,7 @@ class JobConfig(Settings):
         """The same with only what a transformer's operations depend on, so that layouts can share them."""
         kept = {key: value for key, value in self.stated.items() if ABOUT[key].operations or key in _ALSO_OPERATIONS}
         kept |= {"pp": min(2, self.pp), "accumulation": min(2, self.accumulation)}
+        kept |= {"strategy": "fsdp"} if self.weights == "sharded" else {}
         return JobConfig.of_checked(kept | {"schedule": "zb-1p" if self.splits_backward else "1f1b"})
 
 

@@ -80,6 +80,11 @@ class Case:
         device = self.device(job)
         return memory_of(job).fits(device.memory_bytes) if device and device.memory_bytes else None
 
+    def is_tight(self, job: Job) -> bool:
+        """Tell whether the job is expected to fit, but does not at the high end of its memory's interval."""
+        device = self.device(job)
+        return bool(device and memory_of(job).is_tight(device.memory_bytes))
+
     def files(self) -> list[Path]:
         """Return the files that it reads when it runs."""
         given = self.settings

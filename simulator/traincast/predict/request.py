@@ -1,6 +1,6 @@
 """One point of a sweep as one row of results: the prediction, memory and cost."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import log, prod
 from typing import Any
@@ -57,11 +57,17 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
     prediction = predict(job, uncertainty, baseline=baseline_of(case, job))
     if _slowness_unexplained(request.evidence):
         prediction = replace(prediction, bottleneck=NOT_SHOWN)
+    memory = memory_of(job)
     return prediction, prediction.figures() | _model_figures(case, job, prediction) | {
         "batch": job.workload.batch,
         "global_batch": prediction.samples_per_step,
-        "memory_bytes": round(memory_of(job).total),
+        "framework": job.config.framework,
+        "memory_bytes": round(memory.total),
+        "device_memory_bytes": round(memory.device),
+        "low_device_memory_bytes": round(memory.low),
+        "high_device_memory_bytes": round(memory.high),
         "fits": case.fits(job),
+        "tight": case.is_tight(job),
         "cost_per_hour": cost_per_hour(job.allocation, request.pricing),
         **({"purchase_cost": purchase_cost(job.allocation)} if request.pricing == "buy" else {}),
     }
@@ -85,8 +91,8 @@ def details(job: Job, prediction: Prediction) -> Row:
     """Return the keys of `predict --json` that hold more than one figure, and so are no columns of results.csv."""
     stages = stage_memories(job)
     return {
-        "memory": asdict(max(stages, key=lambda memory: memory.total)),
-        "stage_memory": [asdict(memory) for memory in stages],
+        "memory": max(stages, key=lambda memory: memory.total).parts,
+        "stage_memory": [memory.parts for memory in stages],
         "exposed_comm_by_axis": dict(prediction.breakdown.exposed_by_axis),
         "link_bytes": {link.kind: link.bytes for link in prediction.links},
     }

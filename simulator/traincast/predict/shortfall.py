@@ -6,7 +6,6 @@ from traincast.errors import InputError
 from traincast.predict.case import Case
 from traincast.strategies.build import memory_of
 from traincast.strategies.job import Job
-from traincast.strategies.memory import usable_bytes
 from traincast.units import counted, format_bytes
 
 MAX_DOUBLINGS = 6
@@ -15,9 +14,9 @@ MAX_REMEDIES = 4
 
 def shortfall(case: Case) -> str:
     job = case.job()
-    device, needed = case.device(job), memory_of(job).total
+    device, needed = case.device(job), memory_of(job).device
     assert device
-    over = needed - usable_bytes(device.memory_bytes)
+    over = needed - device.memory_bytes
     line = f"On {counted(job.ranks, 'GPU')} it needs {format_bytes(needed)} a GPU, {format_bytes(over)} too much."
     remedies = [found for trials in _changes(case, job) if (found := _first_that_fits(trials))][:MAX_REMEDIES]
     if remedies:

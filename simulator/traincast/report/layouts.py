@@ -11,13 +11,10 @@ from traincast.report import prediction_text
 from traincast.report.narrator import Narrator
 from traincast.report.wording import chance_words
 from traincast.strategies.job import Job
-from traincast.strategies.memory import usable_bytes
 from traincast.studies.decision.rule import TIE
 from traincast.studies.plan.launchers import Launch, megatron_flags, torchtitan_settings
 from traincast.studies.plan.layouts import Finalist, LayoutPlan
 from traincast.units import counted, format_amount, format_bytes, format_seconds
-
-TIGHT_MEMORY = 0.95  # above this share, the memory model's own error can decide whether a layout fits
 
 Line = tuple[str, Literal["text", "note", "code"]]
 
@@ -134,11 +131,10 @@ def predict_command(plan: LayoutPlan) -> str:
 
 def warnings_of(plan: LayoutPlan) -> Iterator[str]:
     best = plan.finalists[0]
-    device = best.request.case.device(best.request.case.job())
     if best.row["fits"] is None:
         yield "Memory was not checked: the trace recorded no activations, or the GPU is not a known one."
-    elif device and (share := best.row["memory_bytes"] / usable_bytes(device.memory_bytes)) > TIGHT_MEMORY:
-        yield f"This layout takes {share:.0%} of the memory that tensors can use, so try it before you rely on it."
+    elif best.row["tight"]:
+        yield "This layout's memory is tight, so try it before you rely on it."
     yield from plan.warnings
     if plan.training:
         yield plan.training

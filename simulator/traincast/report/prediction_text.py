@@ -1,7 +1,6 @@
 """Predictions of one job at a few sizes, as lines for a terminal."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from traincast.predict.case import Case
 from traincast.predict.prediction import Prediction
@@ -54,8 +53,14 @@ def _cells(one: Prediction, row: Row) -> dict[str, str]:
         "efficiency": f"{one.efficiency:.1%}",
         "exposed comm": format_seconds(max(0.0, one.breakdown.exposed_comm_s)),
         "basis": one.basis,
-        "bottleneck": "does not fit in memory" if row["fits"] is False else one.bottleneck,
+        "bottleneck": _limit(one, row),
     }
+
+
+def _limit(one: Prediction, row: Row) -> str:
+    if row["fits"] is False:
+        return "does not fit in memory"
+    return f"{one.bottleneck}; memory is tight" if row["tight"] else one.bottleneck
 
 
 def notes(job: Job, predictions: Sequence[Prediction]) -> list[str]:
@@ -92,8 +97,12 @@ def _memory_line(job: Job) -> str:
     memory = memory_of(job)
     held = [
         f"{name} {format_bytes(size)}"
-        for name, size in asdict(memory).items()
+        for name, size in memory.parts.items()
         if (size or 0) >= LEAST_LISTED * memory.total
     ]
     least = "at least " if None in (memory.optimizer, memory.activations) else ""
-    return f"The fullest GPU holds {least}{format_bytes(memory.total)}: {', '.join(held)}."
+    line = f"The fullest GPU holds {least}{format_bytes(memory.total)}: {', '.join(held)}."
+    if least or job.workload.on_cpu:
+        return line
+    shown = f"{format_bytes(memory.device)} ({format_bytes(memory.low)} to {format_bytes(memory.high)})"
+    return f"{line} With the allocator's slack, the context and the communicators it needs {shown}."

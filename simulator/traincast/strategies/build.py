@@ -14,7 +14,7 @@ from traincast.strategies.handovers import handovers_of
 from traincast.strategies.jitter import jitter_of
 from traincast.strategies.job import Allocation, Job, allocate
 from traincast.strategies.long_pipelines import SIMULATED_ROUNDS
-from traincast.strategies.memory import Memory, unsharded_memory
+from traincast.strategies.memory import Memory, peak_memory
 from traincast.strategies.schedules.schedule import Pipeline
 from traincast.strategies.stage import StageBuilder, stage_name
 from traincast.strategies.step import Segments
@@ -70,10 +70,7 @@ def strategy_of(job: Job) -> Strategy:
 
 def stage_memories(job: Job) -> list[Memory]:
     strategy = strategy_of(job)
-    return [
-        strategy.memory(unsharded_memory(job, stage), [chunk for chunk in job.chunks if chunk.stage == stage])
-        for stage in range(job.pipeline.stages)
-    ]
+    return [peak_memory(job, stage, strategy.memory) for stage in range(job.pipeline.stages)]
 
 
 def memory_of(job: Job) -> Memory:

@@ -21,7 +21,7 @@ from traincast.strategies.buckets import (
 )
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.job import Job
-from traincast.strategies.memory import Memory
+from traincast.strategies.memory import Memory, Moment
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
 from traincast.workloads.workload import Workload
@@ -74,7 +74,7 @@ class Ddp(Strategy):
                 step.work(f"copy out of bucket {number}", "copy", *cost)
         super().update(step, share)
 
-    def memory(self, whole: Memory, chunks: list[Chunk]) -> Memory:
+    def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
         return replace(whole, buffers=whole.gradients if self._keeps_copies and self.job.ranks > 1 else 0)
 
     @property

@@ -6,7 +6,6 @@ again ahead of its backward pass. With hybrid sharding, each shard is then all-r
 replicas. Under 16-bit precision, parameters travel in 16 bits, and by default gradients do too.
 """
 
-from dataclasses import replace
 from functools import cached_property
 
 from traincast.devices.op import Axis
@@ -17,7 +16,8 @@ from traincast.strategies.chunks import Chunk
 from traincast.strategies.copies import copy_s, launch_s
 from traincast.strategies.fsdp_units import Unit, units_of
 from traincast.strategies.job import Job
-from traincast.strategies.memory import Memory
+from traincast.strategies.memory import Memory, Moment
+from traincast.strategies.sharded_memory import ShardedMemory
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
 
@@ -125,16 +125,13 @@ class Fsdp(Strategy):
         kept = sum(size / self.job.shard_groups[axis][0].size for axis, size in parts)
         return kept / total if total else 1 / self.job.shard_groups["dp"][0].size
 
-    def memory(self, whole: Memory, chunks: list[Chunk]) -> Memory:
-        settings, share = self.settings, self._shard_share(chunks)
-        whole = replace(whole, optimizer=whole.optimizer and whole.optimizer * share)
-        if settings.zero_stage == 1:
-            return whole
-        units = sorted((unit.bytes for chunk in chunks for unit in self._units[chunk]), reverse=True)
-        kept = [unit.bytes for chunk in chunks for unit in self._units[chunk] if not unit.regathered_share]
-        gathered = units if self._stage == 2 else [*units[: 1 + settings.prefetch], *kept][: len(units)]
-        # The unit at work is held twice: flat and unpacked, then weights and gradients, then gradients and their packed
-        # copy. Beside it are the packed gradients of the unit before, and the flat buffer of the next.
-        staging = sum(units[:3])
-        gradients = whole.gradients * (share if self.settings.reduce_each_pass else 1.0)
-        return replace(whole, parameters=whole.parameters * share, gradients=gradients, buffers=sum(gathered) + staging)
+    def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
+        return self._memories[stage].held(whole, moment)
+
+    @cached_property
+    def _memories(self) -> list[ShardedMemory]:
+        stages = [[chunk for chunk in self.job.chunks if chunk.stage == at] for at in range(self.job.pipeline.stages)]
+        return [
+            ShardedMemory(self.job, [unit for chunk in own for unit in self._units[chunk]], self._shard_share(own))
+            for own in stages
+        ]

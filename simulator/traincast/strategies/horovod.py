@@ -18,7 +18,7 @@ from traincast.strategies.buckets import Bucket, bucket_of, piece_bytes_of, sent
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.copies import copy_s
 from traincast.strategies.job import Job
-from traincast.strategies.memory import Memory
+from traincast.strategies.memory import Memory, Moment
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
 from traincast.strategies.timeline import Timeline
@@ -60,7 +60,7 @@ class Horovod(Strategy):
         step.wait(*self._reduced)
         super().update(step, share)
 
-    def memory(self, whole: Memory, chunks: list[Chunk]) -> Memory:
+    def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
         return replace(whole, buffers=self.settings.fusion_threshold)
 
 

@@ -24,7 +24,7 @@ from traincast.network.traffic import HOST, AllToAll, Flow, IntraNode, Ints, Tra
 from traincast.strategies.buckets import bucket_of, piece_bytes_of, sent_bytes, single_gradients
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.job import Job
-from traincast.strategies.memory import Memory
+from traincast.strategies.memory import Memory, Moment
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
 from traincast.units import MIB, counted, format_bytes
@@ -128,16 +128,20 @@ class ParameterServer(Strategy):
         step.run()
         step.wait(*pulled.values())
 
-    def memory(self, whole: Memory, chunks: list[Chunk]) -> Memory:
+    def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
         """The servers keep the optimiser's state."""
-        return replace(whole, optimizer=0) if self.job.ranks > 1 else whole
+        return (
+            replace(whole, optimizer=0, temporaries=whole.temporaries * (moment.at != "update"))
+            if self.job.ranks > 1
+            else whole
+        )
 
 
 class BytePs(ParameterServer):
     bookkeeping_figure = Strategy.bookkeeping_figure
     messaging: ClassVar[dict[LinkKind, str]] = {"nic": "network/byteps"}  # its pushes and pulls take turns
 
-    def memory(self, whole: Memory, chunks: list[Chunk]) -> Memory:
+    def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
         """Its servers only add; the workers keep the optimiser."""
         return whole
 

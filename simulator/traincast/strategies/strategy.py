@@ -8,7 +8,7 @@ from traincast.network.traffic import Ints
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.jitter import shortness
 from traincast.strategies.job import Job
-from traincast.strategies.memory import Memory
+from traincast.strategies.memory import Memory, Moment
 from traincast.strategies.step import StepBuilder
 
 
@@ -59,6 +59,6 @@ class Strategy:
         """All passes are done. The stage holds this `share` of the optimiser's work."""
         step.run(optimizer_share=share)
 
-    def memory(self, whole: Memory, chunks: list[Chunk]) -> Memory:
-        """Return what a device holds, given what it would hold of these chunks by itself."""
+    def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
+        """Return what a device holds, given what it would hold of this stage by itself."""
         return whole

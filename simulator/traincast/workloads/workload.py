@@ -157,6 +157,7 @@ class Workload(Record, frozen=True):
     jitter: Amount | None = None  # relative standard deviation of a rank's step, independent between ranks
     activation_bytes: Amount | None = None  # saved for backward, at `batch`
     optimizer_bytes: Amount | None = None  # the optimiser's state
+    update_bytes: Amount | None = None  # the update's temporaries; by default, what its operations show
     traced: Traced = Traced()
     blocks: tuple[Block, ...] = ()  # without them, only data parallelism can be simulated
     parameter_bytes: Whole | None = None  # trainable weights, as they are stored; by default the gradients' size

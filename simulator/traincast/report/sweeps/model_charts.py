@@ -26,6 +26,8 @@ _MEMORY = {
     "gradients": "gradients",
     "optimizer": "optimiser state",
     "activations": "activations",
+    "logits": "logits",
+    "temporaries": "temporaries",
     "buffers": "communication buffers",
 }
 _WAITING = "waiting for a transfer or the host"

@@ -6,8 +6,8 @@ from traincast.engine.simulate import Result
 from traincast.predict.baseline import baseline_of
 from traincast.predict.prediction import Prediction, predict
 from traincast.predict.request import Request, simulated, uncertainty_from
-from traincast.strategies.build import stage_memories
-from traincast.strategies.memory import Memory, usable_bytes
+from traincast.strategies.build import memory_of, stage_memories
+from traincast.strategies.memory import Memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,5 +24,5 @@ def step_detail(request: Request) -> StepDetail:
         uncertainty = uncertainty_from(request.evidence)(job)
         prediction = predict(job, uncertainty, with_interval=False, baseline=baseline_of(request.case, job))
     device = request.case.device(job)
-    usable = usable_bytes(device.memory_bytes) if device and device.memory_bytes else None
+    usable = memory_of(job).usable_bytes(device.memory_bytes) if device and device.memory_bytes else None
     return StepDetail(simulated(request), stage_memories(job), usable, prediction)
