@@ -33,6 +33,8 @@ class Framework:
     selective: Literal["attention", "operators"] = "attention"  # what selective recomputation repeats
     stops_recomputing: bool = False  # before a layer's last product, whose output backward does not need
     dropout: bool = False  # whatever the model's own setting
+    deepspeed: bool = False  # it shards as DeepSpeed's ZeRO does: by buckets, and in stage 3 tensor by tensor
+    overlaps_plain_sends: bool = True  # those of a pipeline that is not interleaved
     validated: bool = True  # published runs of it were compared with the model
     caution: str = ""  # what is known to be wrong about its traffic, which also widens the interval
     defaults: Defaults = field(default_factory=dict)
@@ -61,7 +63,12 @@ _PYTORCH = Framework(
     overlaps_backward=False,
 )
 # Trainer, TRL and Accelerate, on DDP or FSDP.
-_HUGGING_FACE = replace(_PYTORCH, spellings="hugging ?face|hf|transformers|trl|accelerate", fused_optimizer=True)
+_HUGGING_FACE = replace(
+    _PYTORCH,
+    spellings="hugging ?face|hf|transformers|trl|accelerate",
+    fused_optimizer=True,
+    defaults={"reduce_each_pass": False, "gather_each_pass": True},
+)
 # Megatron-LM before Transformer Engine, and its fork Megatron-DeepSpeed. All gradients are sent after the last
 # backward pass, and a stage waits for its sends.
 _MEGATRON_LEGACY = Framework(
@@ -75,6 +82,7 @@ _MEGATRON = Framework(  # with Transformer Engine
     "megatron|mcore",
     cross_entropy="in-place",
     fused_accumulation=True,
+    overlaps_plain_sends=False,
     defaults={**_DISTRIBUTED_OPTIMIZER, "gather_in_forward": True, "attention": "cudnn"},
     before=(2024, _MEGATRON_LEGACY),
 )
@@ -85,12 +93,13 @@ _DEEPSPEED = Framework(
     "deepspeed",
     fp32_gradients=False,
     overlaps_backward=False,
-    validated=False,
+    deepspeed=True,
     defaults={"strategy": "fsdp", "gather_in_forward": False},
 )
 # It waited for each gather, and had the host copy one slice for each rank (release 0.3.16).
 _EARLY_DEEPSPEED = replace(
     _DEEPSPEED,
+    validated=False,
     defaults={**_DEEPSPEED.defaults, "overlap": False},
     caution="ZeRO-3 before 2022 was far slower on many GPUs than this.",
 )
@@ -111,7 +120,7 @@ FRAMEWORKS: dict[str, Framework] = {
         stops_recomputing=True,
         overlaps_backward=False,
         selective="operators",
-        defaults={"strategy": "fsdp", "reduce_precision": "stored"},
+        defaults={"strategy": "fsdp", "reduce_precision": "stored", "gather_each_pass": True},
     ),
     "megatron-bridge": replace(
         _NEMO, spellings="megatron bridge", defaults={**_NEMO.defaults, "ep_dispatch": "deepep"}

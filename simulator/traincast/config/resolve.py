@@ -83,7 +83,7 @@ def resolve(given: Settings, workload: WorkloadFacts, devices: int) -> JobConfig
         layers["framework"].pop("zero_stage", None)
     values = {key: value for layer in layers.values() for key, value in layer.items()}
     stated = Settings.of_checked(values)
-    values |= _pipeline(stated) | _sharding(stated, given)
+    values |= _pipeline(stated, framework) | _sharding(stated, given, framework)
     values |= _passes(stated, given, workload, framework, devices)
     values.setdefault("expert_tp", 1 if stated.ep > 1 else stated.tp)
     values.setdefault("partitioned", stated.strategy == "byteps")
@@ -97,7 +97,7 @@ def _framework_defaults(framework: Framework, year: int | None) -> dict[str, Any
     return checked({key: value for one in (*earlier, framework.defaults) for key, value in one.items()}).stated
 
 
-def _pipeline(stated: Settings) -> dict[str, Any]:
+def _pipeline(stated: Settings, framework: Framework) -> dict[str, Any]:
     if stated.pp == 1:
         return {"schedule": "1f1b", "virtual_stages": 1}
     name = stated.stated.get("schedule", "interleaved" if stated.virtual_stages > 1 else "1f1b")
@@ -105,14 +105,18 @@ def _pipeline(stated: Settings) -> dict[str, Any]:
     virtual = stated.stated.get("virtual_stages", rule.virtual_stages)
     if virtual != rule.virtual_stages and not rule.any_virtual_stages:
         raise InputError(f"virtual_stages: {name} has {rule.virtual_stages}; interleaved takes any number")
-    return {"schedule": name, "virtual_stages": virtual}
+    overlaps = stated.stated.get("pp_overlap", framework.overlaps_plain_sends or name != "1f1b")
+    return {"schedule": name, "virtual_stages": virtual, "pp_overlap": overlaps}
 
 
-def _sharding(stated: Settings, given: Settings) -> dict[str, Any]:
+def _sharding(stated: Settings, given: Settings, framework: Framework) -> dict[str, Any]:
     if given.shard_nodes and given.shard_gpus:
         raise InputError("shard_gpus: give this or shard_nodes, not both")
     later_stage = stated.zero_stage > 1
+    whole_weights = stated.strategy != "fsdp" or stated.zero_stage < 3
     return {
+        "overlap": stated.stated.get("overlap", not (framework.deepspeed and whole_weights)),
+        "gather_each_pass": stated.gather_each_pass and (stated.pp == 1 or given.gather_each_pass),
         "reduce_each_pass": stated.stated.get("reduce_each_pass", later_stage and stated.pp == 1),
         "gather_in_forward": stated.stated.get("gather_in_forward", later_stage),
     }

@@ -80,6 +80,8 @@ def item_bytes(dtype: str) -> int:
 
 def sent_bytes(config: JobConfig, size: float, dtype: str) -> float:
     """Return the size on the wire of `size` bytes of gradients."""
-    if isinstance(config.compression, str):
-        return size if config.compression == "none" else size * 2 / item_bytes(dtype)
-    return size / config.compression
+    if config.compression in ("fp16", "bf16"):
+        return size * 2 / item_bytes(dtype)
+    if config.reduce_bits:
+        size *= config.reduce_bits / 8 / item_bytes(dtype)
+    return size if isinstance(config.compression, str) else size / config.compression

@@ -2,16 +2,22 @@
 
 Each unit's gradients are reduce-scattered, and the optimiser updates one shard. Stage 1 gathers the
 new parameters after the update. Stage 2 gathers each unit ahead of its forward pass, and stage 3
-again ahead of its backward pass. With hybrid sharding, each shard is then all-reduced among its
-replicas. Under 16-bit precision, parameters travel in 16 bits, and by default gradients do too.
+again ahead of its backward pass. With hybrid sharding, each shard is all-reduced among its replicas
+once a step. Under 16-bit precision, parameters travel in 16 bits, and by default gradients do too.
+DeepSpeed's stages 1 and 2 all-reduce whole buckets, and each rank keeps its part.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
+from math import ceil
 
-from traincast.devices.op import Axis
+from traincast.devices.op import Axis, Operation
 from traincast.engine.program import After
+from traincast.fitted import FITTED
 from traincast.network.traffic import Ints
-from traincast.strategies.buckets import sent_bytes
+from traincast.strategies.buckets import item_bytes
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.copies import copy_s, launch_s
 from traincast.strategies.fsdp_units import Unit, units_of
@@ -20,6 +26,8 @@ from traincast.strategies.memory import Memory, Moment
 from traincast.strategies.sharded_memory import ShardedMemory
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
+
+DEEPSPEED_BUCKET_ELEMENTS = 5e8  # its reduce_bucket_size
 
 
 class Fsdp(Strategy):
@@ -30,10 +38,11 @@ class Fsdp(Strategy):
         self._stage = min(settings.zero_stage, 2) if settings.pp > 1 else settings.zero_stage
         # FSDP overlaps by giving blocking collectives streams of their own, and a CPU has no streams.
         self._overlaps = settings.overlap and not job.workload.on_cpu
+        self._all_reduces = settings.trainer.deepspeed and self._stage < 3
 
     @cached_property
     def _units(self) -> dict[Chunk, list[Unit]]:
-        return {chunk: units_of(self.job.workload, chunk) for chunk in self.job.chunks}
+        return {chunk: units_of(self.job.workload, chunk, self.settings) for chunk in self.job.chunks}
 
     def begin(self, step: StepBuilder, nodes: Ints) -> None:
         """Flat buffers have room for all parameters, so all their gathers are queued at once."""
@@ -55,6 +64,8 @@ class Fsdp(Strategy):
         units, reduces = self._units[chunk], last or self.settings.reduce_each_pass
         if not reduces and self._stage < 3:
             return
+        if self._all_reduces and not self._overlaps:
+            return self._reduce_in_buckets(step, units)
         gathers: list[list[After]] = []
         reduced: list[After] = []
         for at, unit in enumerate(units):
@@ -63,7 +74,7 @@ class Fsdp(Strategy):
                 self._use(step, units, gathers, at, again=True)
             step.run(unit.ready_at)
             if reduces and unit.gradient_bytes:
-                reduced = self._reduce(step, unit)
+                reduced = self._reduce(step, unit, last)
                 if not self._overlaps:
                     step.wait(*reduced)
         step.run()
@@ -75,9 +86,12 @@ class Fsdp(Strategy):
     def update(self, step: StepBuilder, share: float) -> None:
         step.wait(*self._reducing)
         chunks = [chunk for chunk in self.job.chunks if chunk.stage == step.stage]
-        step.run(optimizer_share=share * self._shard_share(chunks))
+        step.run(optimizer_share=share * self.shard_share(chunks))
         if self._stage < 3 and not self.settings.gather_in_forward:
-            step.wait(*[done for chunk in chunks for unit in self._units[chunk] for done in self._gather(step, unit)])
+            units = [unit for chunk in chunks for unit in self._units[chunk]]
+            if self._all_reduces and units:  # all trained weights lie in one buffer
+                units = [replace(units[0], weights=_summed(unit.weights for unit in units), frozen_bytes=0.0)]
+            step.wait(*[done for unit in units for done in self._gather(step, unit)])
 
     def _gather(self, step: StepBuilder, unit: Unit, share: float = 1.0) -> list[After]:
         """Frozen weights never change, so they travel only where they are sharded."""
@@ -97,29 +111,36 @@ class Fsdp(Strategy):
         for unit in units[len(gathers) : at + 1 + ahead]:
             gathers.append(self._gather(step, unit, unit.regathered_share if again else 1.0))
         step.wait(*gathers[at])
-        self._copy(step, "unpack parameters", units[at].bytes)
+        self._copy(step, "unpack parameters", units[at].bytes * (units[at].regathered_share if again else 1.0))
 
-    def _reduce(self, step: StepBuilder, unit: Unit) -> list[After]:
-        as_stored = self.settings.reduce_precision == "stored"
-        sizes, dtype = (unit.gradients, unit.gradient_dtype) if as_stored else (unit.weights, unit.dtype)
+    def _reduce(self, step: StepBuilder, unit: Unit, last: bool) -> list[After]:
+        sizes = unit.reduced_bytes(self.settings)
         self._copy(step, "pack gradients", sum(sizes.values()))
-        reduced = []
-        for axis, size in sizes.items():
-            (shards, replicas), sent = self.job.shard_groups[axis], sent_bytes(self.settings, size, dtype)
-            done = step.collective(unit.reduced_by, shards, unit.reduced_by, sent)
-            if replicas.size > 1:
-                done = step.collective(
-                    "all-reduce shard", replicas, "all-reduce", sent / shards.size, (done,), "replicas"
-                )
-            reduced.append(done)
-        return reduced
+        operation = "all-reduce" if self._all_reduces else unit.reduced_by
+        return [self._send_gradients(step, operation, axis, size, last) for axis, size in sizes.items()]
+
+    def _reduce_in_buckets(self, step: StepBuilder, units: list[Unit]) -> None:
+        """Nothing runs beside these, so they take as long after the pass as within it."""
+        step.run()
+        for axis, size in _summed(unit.reduced_bytes(self.settings) for unit in units).items():
+            elements = sum(unit.weights.get(axis, 0.0) / item_bytes(unit.dtype) for unit in units)
+            self._copy(step, "pack gradients", size)
+            for _ in range(count := ceil(elements / DEEPSPEED_BUCKET_ELEMENTS)):
+                step.wait(self._send_gradients(step, "all-reduce", axis, size / count, last=True))
+
+    def _send_gradients(self, step: StepBuilder, operation: Operation, axis: Axis, size: float, last: bool) -> After:
+        shards, replicas = self.job.shard_groups[axis]
+        done = step.collective(operation, shards, operation, size)
+        if replicas.size > 1 and last:
+            return step.collective("all-reduce shard", replicas, "all-reduce", size / shards.size, (done,), "replicas")
+        return done
 
     def _copy(self, step: StepBuilder, name: str, size: float) -> None:
         if step.workload.traced.strategy != "fsdp" and not self.settings.flat_buffers:  # such a trace holds its own
-            step.work(name, "copy", copy_s(step.workload, size), launch_s(step.workload, 1))
+            hooks_s = FITTED["launch/zero-3"] if self.settings.trainer.deepspeed and self._stage == 3 else 0.0
+            step.work(name, "copy", copy_s(step.workload, size), launch_s(step.workload, 1) + hooks_s)
 
-    def _shard_share(self, chunks: list[Chunk]) -> float:
-        """Return the share of these chunks' trainable state that one rank keeps."""
+    def shard_share(self, chunks: list[Chunk]) -> float:
         parts = [part for chunk in chunks for unit in self._units[chunk] for part in unit.weights.items()]
         total = sum(size for _, size in parts)
         kept = sum(size / self.job.shard_groups[axis][0].size for axis, size in parts)
@@ -132,6 +153,14 @@ class Fsdp(Strategy):
     def _memories(self) -> list[ShardedMemory]:
         stages = [[chunk for chunk in self.job.chunks if chunk.stage == at] for at in range(self.job.pipeline.stages)]
         return [
-            ShardedMemory(self.job, [unit for chunk in own for unit in self._units[chunk]], self._shard_share(own))
+            ShardedMemory(self.job, [unit for chunk in own for unit in self._units[chunk]], self.shard_share(own))
             for own in stages
         ]
+
+
+def _summed(parts: Iterable[dict[Axis, float]]) -> dict[Axis, float]:
+    total: dict[Axis, float] = defaultdict(float)
+    for part in parts:
+        for axis, size in part.items():
+            total[axis] += size
+    return total

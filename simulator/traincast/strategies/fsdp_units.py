@@ -3,16 +3,19 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
+from traincast.config.resolve import JobConfig
 from traincast.devices.op import Axis, Operation
-from traincast.strategies.buckets import BUCKET_BYTES, Bucket, bucket_of, ddp_buckets, item_bytes
+from traincast.strategies.buckets import BUCKET_BYTES, Bucket, bucket_of, ddp_buckets, item_bytes, sent_bytes
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.timeline import timeline_of
 from traincast.workloads.workload import Gradient, ShardUnit, Workload
+
+REUSE_ELEMENTS = 1e9  # DeepSpeed's max_reuse_distance: it keeps a weight that is needed again within so many others
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")  # `encoder.layers.3` of `encoder.layers.3.mlp.weight`
 
@@ -39,8 +42,14 @@ class Unit:
     def gradient_bytes(self) -> float:
         return sum(self.gradients.values())
 
+    def reduced_bytes(self, config: JobConfig) -> dict[Axis, float]:
+        """Return its gradients' size on the wire."""
+        as_stored = config.reduce_precision == "stored"
+        sizes, dtype = (self.gradients, self.gradient_dtype) if as_stored else (self.weights, self.dtype)
+        return {axis: sent_bytes(config, size, dtype) for axis, size in sizes.items()}
 
-def units_of(workload: Workload, chunk: Chunk) -> list[Unit]:
+
+def units_of(workload: Workload, chunk: Chunk, config: JobConfig) -> list[Unit]:
     """Return a chunk's units in backward's order: as traced, or one for each block where blocks are known."""
     if workload.traced.units and len(chunk.blocks) == len(workload.blocks):
         return [_as_traced(unit) for unit in workload.traced.units]
@@ -52,6 +61,18 @@ def units_of(workload: Workload, chunk: Chunk) -> list[Unit]:
         own = gradients[bisect_left(places, block.backward[0]) : bisect_left(places, block.backward[1])]
         if own or block.frozen_bytes:
             units.append(_unit(workload, own, block.frozen_bytes, (block.forward[0], *block.backward)))
+    return _with_reuse(units, config) if workload.model and config.pp == 1 else units
+
+
+def _with_reuse(units: list[Unit], config: JobConfig) -> list[Unit]:
+    """The units that backward needs first stay gathered after forward: the head, and under DeepSpeed some layers."""
+    distance, most = 0.0, REUSE_ELEMENTS * config.trainer.deepspeed
+    for at, unit in enumerate(units):
+        distance += unit.bytes / item_bytes(unit.dtype)
+        if at and distance >= most:
+            break
+        units[at] = replace(unit, regathered_share=0.0)
+        distance += unit.bytes / item_bytes(unit.dtype)  # those between pass twice
     return units
 
 

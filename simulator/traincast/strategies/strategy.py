@@ -59,6 +59,10 @@ class Strategy:
         """All passes are done. The stage holds this `share` of the optimiser's work."""
         step.run(optimizer_share=share)
 
+    def shard_share(self, chunks: list[Chunk]) -> float:
+        """Return the share of these chunks' trainable state that one rank keeps."""
+        return 1.0
+
     def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
         """Return what a device holds, given what it would hold of this stage by itself."""
         return whole

@@ -18,7 +18,6 @@ from traincast.devices.op import Axis, Operation
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.engine.simulate import transfer_s
 from traincast.network.traffic import Floats
-from traincast.strategies.buckets import sent_bytes
 from traincast.strategies.build import bookkeeping_of, strategy_of
 from traincast.strategies.fsdp_units import units_of
 from traincast.strategies.job import Job
@@ -107,28 +106,27 @@ class StepBounds:
         if not each_pass or job.pipeline.stages > 1 or job.mesh.stride("dp").size == 1:
             return bound_s
         forward_s, backward_s, _ = self._times(job, stretched).device_s.sum(axis=0).tolist()
-        gathers_s, reduces_s = self._sharding_s(job, settings, scales)
-        pass_s = max(forward_s, gathers_s) + max(backward_s, gathers_s + reduces_s)
+        gathers_s, later_s = self._sharding_s(job, settings, scales)
+        pass_s = max(forward_s, gathers_s) + max(backward_s, later_s)
         return max(bound_s, float(pass_s) * job.pipeline.microbatches)
 
     def _sharding_s(self, job: Job, settings: JobConfig, scales: ScaleFactors) -> tuple[float, float]:
-        """Return how long each pass gathers the weights for, and how long it reduces their gradients for."""
+        """Return how long forward gathers the weights for, and how long backward gathers and reduces for."""
         groups = {axis: shards for axis, (shards, _) in job.shard_groups.items()}
 
         @cache
         def seconds(axis: Axis, operation: Operation, size: float) -> float:
             return self._alone_s(job.communicator(groups[axis], 0).collective(operation, size), scales) if size else 0.0
 
-        gathers_s = reduces_s = 0.0
-        for unit in units_of(job.workload, job.chunks[0]):
-            stored = settings.reduce_precision == "stored"
-            sizes, dtype = (unit.gradients, unit.gradient_dtype) if stored else (unit.weights, unit.dtype)
-            for axis, size in sizes.items():
-                reduces_s += seconds(axis, "reduce-scatter", sent_bytes(settings, size, dtype))
+        gathers_s = later_s = 0.0
+        for unit in units_of(job.workload, job.chunks[0], settings):
+            for axis, size in unit.reduced_bytes(settings).items():
+                later_s += seconds(axis, "reduce-scatter", size)
                 if settings.zero_stage == 3:
                     frozen = unit.frozen_bytes if axis == "dp" else 0.0
                     gathers_s += seconds(axis, "all-gather", unit.weights[axis] + frozen)
-        return gathers_s, reduces_s
+                    later_s += seconds(axis, "all-gather", (unit.weights[axis] + frozen) * unit.regathered_share)
+        return gathers_s, later_s
 
     def _times(self, job: Job, scales: ScaleFactors) -> _BlockTimes:
         if not (model := self._models.get(id(job.workload))):
