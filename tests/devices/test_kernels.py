@@ -9,7 +9,7 @@ from benchmarks import kernels as benchmark
 from hypothesis import given
 from hypothesis import strategies as st
 
-from traincast.devices.catalogue import catalogue, load_device
+from traincast.devices.catalogue import catalogue, load_device, tensor_share
 from traincast.devices.kernels import COEFFICIENTS, attention_s, matmul_s
 from traincast.devices.op import Op, Product
 from traincast.devices.price import Pricer
@@ -40,7 +40,15 @@ def test_every_gpu_with_tensor_cores_reaches_a_usual_share_of_its_peak():
     for device in catalogue().values():
         if device.fp16_flops:
             share = 2 * 8192**3 / matmul_s(device, "fp16", 8192, 8192, 8192) / device.fp16_flops
-            assert 0.35 < share < 0.93, device.name
+            assert 0.35 < share < (0.93 if tensor_share(device) == 1 else 1), device.name
+
+
+def test_a_card_that_is_sold_with_slowed_tensor_cores_nearly_reaches_their_peak():
+    for name in ("rtx-3090", "rtx-4090", "rtx-5090", "h20"):
+        device = load_device(name)
+        assert 2 * 8192**3 / matmul_s(device, "fp16", 8192, 8192, 8192) > 0.9 * device.fp16_flops, name
+    assert tensor_share(load_device("rtx-4090")) == pytest.approx(0.5, abs=0.01)
+    assert tensor_share(load_device("l40s")) == tensor_share(H100) == 1
 
 
 def test_a_wave_that_is_barely_begun_costs_more_than_its_flops():

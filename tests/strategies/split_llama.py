@@ -77,7 +77,9 @@ def split_blocks(mesh):
 
 def sharded():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    blocks = [fully_shard(block, mesh=mesh["dp"], reshard_after_forward=True) for block in split_blocks(mesh["tp"])]
+    blocks = split_blocks(mesh["tp"])
+    for block in blocks:  # as torchtitan does, which keeps the head
+        fully_shard(block, mesh=mesh["dp"], reshard_after_forward=block is not blocks[-1])
     model = fully_shard(nn.Sequential(*blocks), mesh=mesh["dp"])
 
     def step():

@@ -140,7 +140,7 @@ def test_frozen_weights_take_memory_and_are_gathered_but_not_reduced():
     assert job.workload.gradient_bytes == 4 * adapters
     assert memory_of(job).parameters == pytest.approx((2 * 8_030_261_248 + 4 * adapters) / 8)
     traffic = sent(job)
-    assert traffic["dp all-gather"] == 2 * (2 * 8_030_261_248 + 2 * adapters)
+    assert traffic["dp all-gather"] == 2 * (2 * 8_030_261_248 + 2 * adapters) - 2 * 4096 * (128_256 + 1)  # the head
     assert traffic["dp reduce-scatter"] == 4 * adapters
 
 

@@ -34,6 +34,7 @@ class Framework:
     stops_recomputing: bool = False  # before a layer's last product, whose output backward does not need
     dropout: bool = False  # whatever the model's own setting
     deepspeed: bool = False  # it shards as DeepSpeed's ZeRO does: by buckets, and in stage 3 tensor by tensor
+    expert_launches: bool = False  # its grouped product is one launch for each expert, as Transformer Engine's is
     overlaps_plain_sends: bool = True  # those of a pipeline that is not interleaved
     validated: bool = True  # published runs of it were compared with the model
     caution: str = ""  # what is known to be wrong about its traffic, which also widens the interval
@@ -61,6 +62,7 @@ _PYTORCH = Framework(
     fused_optimizer=False,
     stops_recomputing=True,
     overlaps_backward=False,
+    defaults={"grouped_experts": False},
 )
 # Trainer, TRL and Accelerate, on DDP or FSDP.
 _HUGGING_FACE = replace(
@@ -82,13 +84,20 @@ _MEGATRON = Framework(  # with Transformer Engine
     "megatron|mcore",
     cross_entropy="in-place",
     fused_accumulation=True,
+    expert_launches=True,
     overlaps_plain_sends=False,
     defaults={**_DISTRIBUTED_OPTIMIZER, "gather_in_forward": True, "attention": "cudnn"},
     before=(2024, _MEGATRON_LEGACY),
 )
 _NEMO = replace(
-    _MEGATRON, spellings="nemo", fp32_gradients=False, tuned=True, cross_entropy="one-kernel"
-)  # NVIDIA's recipes
+    # NVIDIA's recipes
+    _MEGATRON,
+    spellings="nemo",
+    fp32_gradients=False,
+    tuned=True,
+    cross_entropy="one-kernel",
+    defaults={**_MEGATRON.defaults, "routing": "balanced"},
+)
 _DEEPSPEED = Framework(
     "deepspeed",
     fp32_gradients=False,
@@ -111,6 +120,12 @@ _LLM_FOUNDRY = Framework(
     defaults={"strategy": "fsdp", "fused_kernels": True},
 )
 
+
+def _on_transformers(today: Framework) -> Framework:
+    """Until its release 5, transformers looped over the experts."""
+    return replace(today, before=(2026, replace(today, defaults={**today.defaults, "grouped_experts": False})))
+
+
 # A table's cell means the first whose spellings it holds.
 FRAMEWORKS: dict[str, Framework] = {
     "megatron-legacy": _MEGATRON_LEGACY,
@@ -127,12 +142,12 @@ FRAMEWORKS: dict[str, Framework] = {
     ),
     "nemo": _NEMO,
     "megatron": _MEGATRON,
-    "deepspeed": replace(_DEEPSPEED, before=(2022, _EARLY_DEEPSPEED)),
+    "deepspeed": _on_transformers(replace(_DEEPSPEED, before=(2022, _EARLY_DEEPSPEED))),
     "llm-foundry": replace(
         _LLM_FOUNDRY, before=(2024, replace(_LLM_FOUNDRY, defaults={**_LLM_FOUNDRY.defaults, "attention": "triton"}))
     ),
     "nanotron": Framework("nanotron", defaults={**_DISTRIBUTED_OPTIMIZER, "pp_overlap": False, "balance_stages": True}),
-    "huggingface": _HUGGING_FACE,
+    "huggingface": _on_transformers(_HUGGING_FACE),
     "pytorch": _PYTORCH,
     # Neither has DDP. MXNet's key-value store cuts large arrays up.
     "tensorflow": replace(_PYTORCH, spellings=r"tensorflow\d?|tf\d?|keras", defaults={"strategy": "horovod"}),

@@ -171,9 +171,11 @@ class Settings(Section):
     """A token goes to each of its experts, to all GPUs, or (DeepEP) once to each node or GPU that holds some."""
     ep_overlap: Annotated[bool, _model(needs="ep")] = False
     """The experts' exchanges run beside another micro-batch's compute."""
-    routing: Annotated[Literal["balanced", "real"], AnyCase, _model()] = "balanced"
+    routing: Annotated[Literal["balanced", "real"], AnyCase, _model(default="real, but balanced for nemo")] = "real"
     """A benchmark forces tokens evenly over the experts; a real router does not."""
-    expert_imbalance: Annotated[Positive, Field(ge=1, le=1024), _model(needs="ep")] = 1.0
+    grouped_experts: Annotated[bool, _model(default=_FRAMEWORKS_OWN)] = True
+    """One grouped product serves all of a GPU's experts. False is a loop over them on the host."""
+    expert_imbalance: Annotated[Positive, Field(ge=1, le=1024), _model(needs="ep", default="by the routing")] = 1.0
     """The tokens that the busiest GPU's experts get, over the mean."""
     recompute: Annotated[Literal["none", "selective", "full"], AnyCase, _model()] = "none"
     """The activations that backward computes again, to save memory."""

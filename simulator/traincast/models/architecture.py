@@ -201,6 +201,8 @@ class Experts:
     gated: bool = True
     bias: bool = False  # of the routed experts and the router
     scaled_router: bool = False  # the router's input, and each expert's output, have a learned scale
+    groups: int = 1
+    top_groups: int = 0  # the most of those groups of experts that one token uses; zero: any
     latent: int = 0  # tokens are projected to this width before they are sent to the experts
 
     def __post_init__(self) -> None:

@@ -1,47 +1,114 @@
-"""A mixture of experts as one rank runs it, after Megatron Core's all-to-all dispatcher (arXiv:2504.14960).
+"""A mixture of experts as one rank runs it, after Megatron Core's dispatchers (arXiv:2504.14960).
 
-Tokens are routed evenly but for `expert_imbalance`: all ranks then wait for the one whose experts get most.
+All ranks wait for the one whose experts get most tokens. The host must learn each expert's count before it can launch
+the products, so the GPU idles in each forward pass: once with grouped products, and once an expert in a loop.
 """
 
+from math import sqrt
+from statistics import NormalDist
+
+from msgspec.structs import replace
+
+from traincast.config.resolve import JobConfig
 from traincast.devices.op import Op
+from traincast.devices.roofline import SMALL_LAUNCH_S
+from traincast.fitted import FITTED
 from traincast.models.architecture import Experts, Mlp
 from traincast.models.modules import Modules
-from traincast.models.tape import FP32, Item, Send, Tape
+from traincast.models.tape import FP32, Compute, Item, Send, Tape
 
 TOKEN_MULTIPLE = 16  # each expert's tokens are padded to suit the tensor cores
-ROUTING_KERNELS = 8  # softmax, top-k, the balancing loss, and sorting the choices
+TILE_ROWS = 128  # of a product; uneven experts each leave half a tile empty
+ROUTING_PASSES = 16  # over the scores: softmax, top-k, the balancing loss, and sorting the choices
+# Small kernels for each expert in transformers' loop, which picks its tokens, weighs them and adds them back.
+LOOP_KERNELS = (9, 14)  # in forward, and in backward
 
 
 def mixture(modules: Modules, tape: Tape, name: str, experts: Experts) -> None:
     model, config, own = modules.model, modules.config, modules.own_tokens
-    ways, held = config.expert_tp, experts.count // config.ep
-    routed = own * experts.top_k
-    received = round(routed * (config.expert_imbalance if config.ep > 1 else 1.0))
-    hidden = experts.latent or model.hidden
-    row, scores = hidden * modules.size, own * experts.count * FP32
+    ways, held, hidden = config.expert_tp, experts.count // config.ep, experts.latent or model.hidden
+    received = round(own * experts.top_k * imbalance(experts, config)) * ways
+    scores = own * experts.count * FP32
     modules.linear(
         tape, f"{name}.router", model.hidden, experts.count + experts.shared_gate, tokens=own, in_layer=False
     )
-    for _ in range(ROUTING_KERNELS // 2):
-        modules.pointwise(tape, f"{name} routing", 4 * scores, 4 * scores, scores / 4)
-    dispatch = (
-        [Send("all-to-all", round(received * _distinct_share(modules, experts) * row), "ep")] if config.ep > 1 else []
-    )
-    gather = [Send("all-gather", received * ways * row, "expert_tp")] if ways > 1 else []
-    scatter = [one._replace(operation="reduce-scatter") for one in gather]
-    # Tokens are sorted by the rank that they go to, and there by expert.
-    permute = modules.ops.stream(f"{name} permute", (own + routed) * row)
-    sort = [modules.ops.stream(f"{name} sort", 2 * received * ways * row)] if held > 1 and (dispatch or gather) else []
-    outward: list[Op | Item] = [permute, *dispatch, *gather, *sort]
-    back: list[Op | Item] = [*sort, *scatter, *dispatch, permute]
-    width, tokens = experts.ffn // ways, -(-received * ways // (held * TOKEN_MULTIPLE)) * TOKEN_MULTIPLE
+    routing = modules.ops.stream(f"{name} routing", ROUTING_PASSES * scores)
+    routing = replace(routing, launch_s=_host_s(config, FITTED["experts/launches"] * config.launch_cost))
+    tape.add([routing, *_wait_for_counts(config, name)], [routing], scores)
+
+    outward, back, overlapped = _dispatch(modules, name, experts, received)
+    width, tokens = experts.ffn // ways, -(-received // (held * TOKEN_MULTIPLE)) * TOKEN_MULTIPLE
     tape.add(outward, back)
-    _grouped(modules, tape, f"{name}.experts.up", held, tokens, hidden, width * (2 if experts.gated else 1))
+    if not config.grouped_experts:
+        tape.add(*_loop(modules, name, held, own * hidden * modules.size))
+    _products(modules, tape, f"{name}.experts.up", held, tokens, hidden, width * (2 if experts.gated else 1))
     modules.activation(tape, f"{name}.experts.activation", held * tokens * width, gated=experts.gated)
-    _grouped(modules, tape, f"{name}.experts.down", held, tokens, width, hidden)
+    _products(modules, tape, f"{name}.experts.down", held, tokens, width, hidden)
     tape.add(back, outward)
     if experts.shared_ffn:
         modules.mlp(tape, f"{name}.shared", Mlp(experts.shared_ffn, experts.gated))
+    if overlapped:
+        _beside_the_layer(tape, overlapped)
+
+
+def imbalance(experts: Experts, config: JobConfig) -> float:
+    """Return the tokens that the busiest GPU's experts get, over the mean.
+
+    A router that always chose the same experts would spread their loads by sqrt(count / top_k - 1) times the mean. A
+    real one goes part of that way, and a GPU's load is the sum of its experts'.
+    """
+    if config.ep == 1:
+        return 1.0
+    if config.expert_imbalance > 1 or config.routing == "balanced":
+        return config.expert_imbalance
+    spread = FITTED["experts/skew"] * sqrt((experts.count / experts.top_k - 1) * config.ep / experts.count)
+    largest = NormalDist().inv_cdf((config.ep - 0.375) / (config.ep + 0.25))  # of so many draws, after Blom
+    return min(1 + spread * largest, config.ep, experts.count / experts.top_k)
+
+
+def _host_s(config: JobConfig, seconds: float) -> float:
+    """Routing depends on the data, so torch.compile saves none of its launches. A captured graph saves them all."""
+    return 0.0 if config.cuda_graphs else seconds * (FITTED["experts/tuned"] if config.trainer.tuned else 1.0)
+
+
+def _wait_for_counts(config: JobConfig, name: str, times: float = 1.0) -> list[Op]:
+    seconds = _host_s(config, FITTED["experts/wait"] * times)
+    return [Op(f"{name} token counts", "forward", "host", seconds)] if seconds else []
+
+
+def _dispatch(
+    modules: Modules, name: str, experts: Experts, received: int
+) -> tuple[list[Op | Item], list[Op | Item], list[Send]]:
+    """Return the way to the experts, the way back, and the exchanges that are taken out of both to be overlapped."""
+    config, own, ways = modules.config, modules.own_tokens, modules.config.expert_tp
+    row = (experts.latent or modules.model.hidden) * modules.size
+    passes = 1.0 if config.fused_kernels else FITTED["experts/unfused"]
+    if config.ep == 1:
+        sends, before = [], own * experts.top_k
+    elif config.ep_dispatch == "all-gather":  # each rank gets all tokens, and picks those of its own experts
+        sends, before = [Send("all-gather", own * config.ep * row, "ep")], received // ways
+    else:
+        size = round(received / ways * _distinct_share(modules, experts) * row)
+        sends, before = [Send("all-to-all", size, "ep")], own * experts.top_k
+    gather = [Send("all-gather", received * row, "expert_tp")] if ways > 1 else []
+    # Tokens are sorted by the rank that they go to, and there by expert.
+    permute = modules.ops.stream(f"{name} permute", passes * (own + before) * row)
+    sorts = experts.count > config.ep and (sends or gather) and config.ep_dispatch != "all-gather"
+    sort = [modules.ops.stream(f"{name} sort", passes * 2 * received * row)] if sorts else []
+    overlapped = [*sends, *map(_reversed, sends)] if config.ep_overlap else []
+    sends = gather if overlapped else [*sends, *gather]
+    return [permute, *sends, *sort], [*sort, *map(_reversed, sends[::-1]), permute], overlapped
+
+
+def _reversed(send: Send) -> Send:
+    return send._replace(operation="reduce-scatter") if send.operation == "all-gather" else send
+
+
+def _beside_the_layer(tape: Tape, sends: list[Send]) -> None:
+    """Another micro-batch's layer runs beside these exchanges. It takes as long as this one, which stands for it."""
+    needed = [item for item in tape.backward_items() if not (isinstance(item, Compute) and item.weights_only)]
+    tape.forward[:0] = [one._replace(beside=len(tape.forward)) for one in sends]
+    tape.backward.append([one._replace(beside=len(needed)) for one in sends])
 
 
 def _distinct_share(modules: Modules, experts: Experts) -> float:
@@ -50,15 +117,35 @@ def _distinct_share(modules: Modules, experts: Experts) -> float:
     if config.ep_dispatch == "all-to-all":
         return 1.0
     domains = -(-config.ep * config.expert_tp // modules.domain_gpus)
-    places = min(domains, config.ep) if domains > 1 else config.ep
-    return places * (1 - (1 - 1 / places) ** experts.top_k) / experts.top_k
+    places: float = min(domains, config.ep) if domains > 1 else config.ep
+    if 0 < experts.top_groups < experts.groups:  # the router keeps each token to a few groups of neighbouring experts
+        places = max(places * experts.top_groups / experts.groups, min(places, experts.top_groups))
+    return float(places * (1 - (1 - 1 / places) ** experts.top_k) / experts.top_k)
 
 
-def _grouped(modules: Modules, tape: Tape, name: str, count: int, tokens: int, inputs: int, outputs: int) -> None:
-    """Add one linear layer of each of `count` experts, as one grouped product."""
+def _loop(modules: Modules, name: str, count: int, layer_bytes: int) -> tuple[list[Op | Item], list[Op | Item]]:
+    """Return what a loop over the experts adds. In backward each one fills, and adds, a gradient for all tokens."""
+    config, (forward, backward) = modules.config, LOOP_KERNELS
+    # The host waits to learn each expert's tokens, so the GPU idles through that expert's small launches.
+    waits = Op(f"{name} loop", "forward", "host", _host_s(config, count * forward * SMALL_LAUNCH_S))
+    gradient = modules.ops.stream(f"{name} loop", 4 * count * layer_bytes, kernels=count * backward)
+    return [replace(waits, launch_s=waits.seconds)], [gradient]
+
+
+def _products(modules: Modules, tape: Tape, name: str, count: int, tokens: int, inputs: int, outputs: int) -> None:
+    """Add one linear layer of each of `count` experts."""
+    config, ops = modules.config, modules.ops
+    rows = tokens + TILE_ROWS // 2 * (config.routing == "real")
 
     def product(part: str, m: int, k: int, n: int) -> Op:
-        return modules.ops.product(f"{name}{part}", m, k, n, batch=count, precision=modules.precision)
+        whole = ops.product(f"{name}{part}", m, k, n, batch=count, precision=modules.precision)
+        if config.grouped_experts:
+            seconds = whole.seconds * (FITTED["experts/grouped"] if count > 1 else 1.0)
+            launch_s = ops.launch_s + _host_s(config, count * config.trainer.expert_launches * SMALL_LAUNCH_S)
+        else:
+            seconds = count * ops.product("", m, k, n, precision=modules.precision).seconds
+            launch_s = _host_s(config, count * config.launch_cost)
+        return replace(whole, seconds=seconds * rows / tokens, launch_s=launch_s)
 
     backward: list[Op | Item] = [product(" input gradient", tokens, outputs, inputs)]
     if trained := modules.parameters(tape, name, "expert_dp", weight=count * inputs * outputs):

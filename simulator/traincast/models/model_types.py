@@ -73,6 +73,8 @@ def _experts(keys: Keys, **own: Any) -> Experts:
         "top_k": keys.size(keys.first("num_experts_per_tok", "top_k_experts"), "top_k"),
         "shared_ffn": keys.optional(shared, "shared_ffn") or width * keys.optional("n_shared_experts", "experts"),
         "shared_gate": "shared_expert_intermediate_size" in keys,
+        "groups": keys.optional("n_group", "experts") or 1,
+        "top_groups": keys.optional("topk_group", "experts") if keys.optional("n_group", "experts") > 1 else 0,
     }
     return Experts(ffn=width, **(usual | own))
 

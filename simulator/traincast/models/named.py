@@ -118,7 +118,8 @@ NAMED: dict[str, Dimensions] = {
     "qwen-3-235b-a22b": _qwen3(94, 4096, 64, 4, 12288, experts=Experts(128, 8, 1536)),
     "deepseek-v3": _llama(
         61, 7168, 128, 128, 18432, 129280, head_dim=_LATENT_HEAD_DIM, sequence=4096, latent=LatentAttention(),
-        experts=Experts(256, 8, 2048, shared_ffn=2048), dense_layers=3, omitted=("multi-token prediction",),
+        experts=Experts(256, 8, 2048, shared_ffn=2048, groups=8, top_groups=4), dense_layers=3,
+        omitted=("multi-token prediction",),
     ),
 }  # fmt: skip
 _FAMILIES = {"gpt": "gpt-125m", "bert": "bert-base", "vit": "vit-base", "llama": "llama-2-7b"}  # before a colon

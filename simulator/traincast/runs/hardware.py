@@ -139,6 +139,8 @@ def usual_cluster(cells: Cells, stated: dict[str, Any], fullest: int) -> tuple[d
     if installed > 1 and "node.link" not in keys:
         keys["node.link"] = _board_link(device, stated.get("node.nvlink_domain"))
         cells.assume("intra_node", keys["node.link"])
+    if installed == 1:
+        keys.setdefault("node.pcie", generation_of(device).pcie)
     if "network.link" not in keys:
         keys = _usual_network(cells, device, installed, nodes) | keys
     node: dict[str, Any] = {"devices": installed}

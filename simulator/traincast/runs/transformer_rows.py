@@ -25,6 +25,9 @@ def transformer_job(cells: Cells, stated: dict[str, Any]) -> tuple[str, dict[str
         cells.assume("framework", "the general defaults" if cells.text("framework") else "the model's usual one")
         stated = stated | ({"framework": "other"} if cells.text("framework") else {})
     cells.read |= {"cp_method", "schedule"}
+    if cells.text("experts") and "routing" not in stated and stated.get("framework", "megatron") == "megatron":
+        cells.assume("routing", "balanced, as in Megatron's published benchmarks")
+        stated = stated | {"routing": "balanced"}
     return _shape(cells), stated | _unstated_layout(cells, stated)
 
 

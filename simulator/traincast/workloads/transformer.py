@@ -22,6 +22,7 @@ from traincast.fitted import FITTED
 from traincast.models import blocks
 from traincast.models.architecture import Architecture
 from traincast.models.counts import forward_flops, parameter_count
+from traincast.models.experts import imbalance
 from traincast.models.modules import Modules
 from traincast.models.tape import FP32, Compute, Item, OpMaker, Send, Tape, TrainedTensor
 from traincast.workloads import projection_error
@@ -189,5 +190,9 @@ def _notes(modules: Modules) -> Iterator[str]:
         yield f"Left out: {', '.join(modules.model.omitted)}."
     if modules.framework.caution:
         yield modules.framework.caution
-    if modules.model.experts and modules.config.expert_imbalance == 1:
-        yield "Tokens are taken to be routed evenly among the experts; set expert_imbalance if they are not."
+    if modules.model.experts and modules.config.ep > 1 and modules.config.expert_imbalance == 1:
+        load = imbalance(modules.model.experts, modules.config)
+        yield (
+            f"Routing is taken to be {modules.config.routing}, so the busiest GPU's experts get {load:.3g} times the "
+            "mean of tokens; set routing or expert_imbalance to change that."
+        )
