@@ -16,7 +16,7 @@ from benchmarks.public_data import PUBLIC_DATA
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests/calibration"))
 
-from published import CLUSTERS, published  # noqa: E402
+from published import CLUSTERS, published, with_hump  # noqa: E402
 
 from traincast.calibration.evidence import Evidence  # noqa: E402
 from traincast.calibration.fit_topology import calibrate  # noqa: E402
@@ -24,7 +24,7 @@ from traincast.calibration.timing import communicator  # noqa: E402
 from traincast.predict.one_collective import outcome  # noqa: E402
 from traincast.units import MIB  # noqa: E402
 
-COLUMNS = ("Fitted on up to 2 nodes", "Fitted on up to 4", "Each log left out")
+COLUMNS = ("Fitted on up to 2 nodes", "Fitted on up to 4", "The same, with a hump", "Each log left out")
 
 
 def scored(topology, sweeps):
@@ -41,8 +41,8 @@ def scored(topology, sweeps):
     return rows
 
 
-def larger_runs(sweeps, most):
-    shown = tuple(sweep for sweep in sweeps if sweep.nodes <= most)
+def larger_runs(sweeps, most, hump=1.0):
+    shown = tuple(with_hump(sweep, hump) for sweep in sweeps if sweep.nodes <= most)
     if all(sweep.nodes != most for sweep in shown) or len(shown) == len(sweeps):
         return []
     started = time.process_time()
@@ -66,10 +66,11 @@ def cell(rows):
 
 def main():
     folder = PUBLIC_DATA / "collectives"
-    table, everything = [["Cluster (nodes in the logs)", *COLUMNS]], [[], [], []]
+    table, everything = [["Cluster (nodes in the logs)", *COLUMNS]], [[] for _ in COLUMNS]
     for cluster in CLUSTERS:
         data_sheet, sweeps = published(folder, cluster)
-        columns = [larger_runs(sweeps, 2), larger_runs(sweeps, 4), each_left_out(sweeps, data_sheet)]
+        columns = [larger_runs(sweeps, 2), larger_runs(sweeps, 4), larger_runs(sweeps, 4, hump=3.0)]
+        columns.append(each_left_out(sweeps, data_sheet))
         everything = [old + new for old, new in zip(everything, columns, strict=True)]
         nodes = [sweep.nodes for sweep in sweeps]
         table.append([f"{cluster} ({min(nodes)} to {max(nodes)})", *map(cell, columns)])

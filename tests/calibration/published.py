@@ -1,5 +1,7 @@
 """The clusters of the published nccl-tests logs: each one's files, and its data sheet."""
 
+from dataclasses import replace
+
 from traincast.calibration.read import read_evidence, settled
 from traincast.network.load import overridden, to_topology, topology_document
 
@@ -18,3 +20,9 @@ def published(folder, cluster):
     pattern, name, changes = CLUSTERS[cluster]
     data_sheet = to_topology(overridden(topology_document(name), changes))
     return data_sheet, settled(read_evidence(sorted(folder.glob(pattern))), data_sheet).sweeps
+
+
+def with_hump(sweep, times):
+    """Return a sweep whose message of 1 MiB takes so many times as long, if it crosses the network."""
+    factors = {2**20: times} if sweep.crosses_network else {}
+    return replace(sweep, times=tuple((size, seconds * factors.get(size, 1)) for size, seconds in sweep.times))

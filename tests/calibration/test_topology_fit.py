@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 from calibration.benchmark_logs import SIZES, nccl_log, osu_log, perftest_log, ring_times
+from calibration.published import with_hump
 from traincast.calibration.evidence import Evidence, SizeSweep
 from traincast.calibration.fit_topology import calibrate
 from traincast.calibration.read import read_evidence, settled
-from traincast.calibration.timing import predict
+from traincast.calibration.timing import communicator, predict
 from traincast.network.load import load_topology, overridden, to_topology, topology_document
+from traincast.network.write import topology_yaml
+from traincast.predict.one_collective import outcome
 
 GIGABIT_PAYLOAD = 125e6 * 1448 / 1514
 
@@ -76,6 +79,30 @@ def test_the_nics_and_a_disabled_protocol_are_found_without_a_topology(tmp_path)
     assert simulated(fitted, 32) == pytest.approx(simulated(truth, 32), rel=0.08)
 
 
+def test_a_plugin_that_is_slow_to_post_messages_is_found_without_a_topology(tmp_path):
+    truth = changed("dgx-a100", {"node.nics": 4, "network.link": "slingshot-11"})
+    fitted = fit_of(tmp_path, noisy_logs(truth)).topology
+    assert fitted.network.link.message_gap == pytest.approx(18e-6, rel=0.1)
+    assert simulated(fitted, 64) == pytest.approx(simulated(truth, 64), rel=0.1)
+
+
+def test_where_logs_cannot_tell_nccl_keeps_its_own_table_and_the_interval_spans_the_other(tmp_path):
+    truth = changed("dgx-a100", {"collectives.tuned": True})
+    misfit = np.random.default_rng(0).lognormal(0, 0.08, (3, len(SIZES)))
+    logs = [
+        nccl_log(zip(SIZES, simulated(truth, nodes) * off, strict=True), nodes, 8, device="A100-SXM4-40GB")
+        for nodes, off in zip((1, 2, 4), misfit, strict=True)
+    ]
+    (tmp_path / "fitted.yaml").write_text(topology_yaml(fit_of(tmp_path, logs).topology))
+    fitted = load_topology(str(tmp_path / "fitted.yaml"))
+    assert not fitted.collectives.tuned
+    assert any("about as well" in note and "picks the fastest" in note for note in fitted.notes)
+    assert fitted.calibration.rival_distance(4, 2**30) == 0 < fitted.calibration.rival_distance(16, 2**30)
+    for size in (2**24, 2**27, 2**30):
+        ours, real = (outcome(communicator(one, 128, 8, "nccl"), "nccl", "all-reduce", size) for one in (fitted, truth))
+        assert ours.interval[0] <= real.seconds <= ours.interval[1]
+
+
 def test_slow_tcp_on_a_fast_wire_is_put_down_to_the_host(tmp_path):
     given = changed("pcie-server", {"network.link": "ethernet-100g"})
     fitted = fit_of(tmp_path, [nccl_log(ring_times(2, 1.5e9, 50e-6), backend="gloo")], given).topology
@@ -112,9 +139,12 @@ def test_mpi_collectives_are_fitted_once_their_ranks_are_given(tmp_path):
 
 
 @pytest.mark.parametrize(("cluster", "target"), [("azure-ndv4", 0.05), ("abci-v100", 0.07), ("abci-a100", 0.12)])
-def test_runs_on_four_nodes_predict_larger_real_ones(data, cluster, target):
+@pytest.mark.parametrize("hump", [1, 3])
+def test_runs_on_four_nodes_predict_larger_real_ones(data, cluster, target, hump):
     sweeps = settled(read_evidence(sorted((data / "collectives").glob(f"{cluster}_*allreduce.log"))), None).sweeps
-    fitted = calibrate(Evidence(tuple(sweep for sweep in sweeps if sweep.nodes <= 4))).topology
+    fitted = calibrate(Evidence(tuple(with_hump(sweep, hump) for sweep in sweeps if sweep.nodes <= 4))).topology
+    assert fitted.network.link.ll128
+    assert (fitted.collectives.tuned, fitted.collectives.protocols, fitted.collectives.algorithms) == (False, (), ())
     held_out = [replace(s, times=tuple(row for row in s.times if row[0] >= 2**20)) for s in sweeps if s.nodes > 4]
     errors = [
         abs(ours / real - 1) for s in held_out for (_, real), ours in zip(s.times, predict(fitted, s), strict=True)

@@ -14,7 +14,8 @@ from traincast.calibration.health import ClusterHealth, check_health, without_fa
 from traincast.calibration.nvlink_domain import with_domains
 from traincast.calibration.parameters import Parameter, parameters
 from traincast.calibration.read import read_evidence, settled
-from traincast.calibration.solve import NOISE, solve
+from traincast.calibration.solve import NOISE, Solution, solve
+from traincast.calibration.spread import rival_ratios
 from traincast.calibration.start import device_of, starts
 from traincast.calibration.timing import predict, with_values
 from traincast.errors import InputError
@@ -109,8 +110,8 @@ def calibrate(evidence: Evidence, given: Topology | None = None, name: str = "cl
     healthy = [sweep for sweep in evidence.sweeps if sweep not in health.left_out]
     fitted = [sweep for sweep in healthy if _counts(sweep, healthy) and sweep not in health.flattering]
     used = replace(evidence, sweeps=tuple(map(without_humps, fitted)))
-    solution, spreads = solve(starts(used, given, name), used)
-    start = solution.start
+    solution, spreads, rivals = solve(starts(used, given, name), used)
+    start = replace(solution.start, notes=(*solution.start.notes, *_explanations(solution, rivals)))
     values = {key: float(f"{value:.4g}") for key, value in solution.values.items()}
     topology = with_values(start.topology, values)
     curves = tuple(
@@ -131,11 +132,21 @@ def calibrate(evidence: Evidence, given: Topology | None = None, name: str = "cl
         for each in parameters(start, used)
     )
     calibration = _record(used, set(values), start.rate_key, curves)
+    others = [with_values(rival.start.topology, rival.values) for rival in rivals]
+    calibration = calibration.model_copy(update={"rival_ratios": rival_ratios(topology, others, used)})
     notes = tuple(dict.fromkeys((*topology.notes, *start.notes)))
     topology = topology.model_copy(update={"name": name, "notes": notes, "calibration": calibration})
     warnings = (*evidence.warnings, *_warnings(calibration, estimates, [curve for curve in curves if curve.fitted]))
     health = replace(health, left_out=(*health.left_out, *fell_back))
     return TopologyFit(topology, health, estimates, curves, used.links, warnings)
+
+
+def _explanations(solution: Solution, rivals: list[Solution]) -> list[str]:
+    notes = [f"The logs fit best if NCCL {solution.start.setting}."] if solution.start.setting else []
+    if rivals:
+        settings = "; or if it ".join(rival.start.setting for rival in rivals)
+        notes.append(f"The logs fit about as well if NCCL {settings}. Intervals on more nodes allow for that.")
+    return notes
 
 
 def _worse_than_start(curves: list[FittedCurve]) -> str:

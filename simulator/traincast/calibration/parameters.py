@@ -89,6 +89,9 @@ def parameters(start: Start, evidence: Evidence) -> list[Parameter]:
                 "collectives.tree_efficiency", "factor", fitted.tree_efficiency, 0.15, remedy, observable=True in large
             ),
         ]
+        if link.message_gap:
+            gap = Parameter("network.link.message_gap", "seconds", link.message_gap, 0.7, remedy)
+            found.append(replace(gap, observable=True in small))
     return found
 
 

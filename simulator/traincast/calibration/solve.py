@@ -29,12 +29,16 @@ _REACH = 12.0  # how many spreads a figure may move from its prior
 _NUDGE = 1e-3  # of a figure's logarithm, to find how each time depends on it
 _MAX_STEPS, _ENOUGH = 5, 0.3  # a fit ends once a step gains less than this, in the logarithm of the posterior
 _MUCH_WORSE = 2.0  # likewise: two standard deviations
-_RIVAL = 1.5  # the best other setting of NCCL gets a fit of its own if a rough one costs under this many times more
+# Logs tell two explanations apart only if one costs this many times more. A difference would overstate what they show,
+# since the model's own misfit is shared by neighbouring rows.
+_CLEARLY_WORSE = 1.5
+_MOST_RIVALS = 3  # of the other settings of NCCL, those that get a full fit
 _FORGIVING = 6 * NOISE  # of a first pass, or far-off rows would all look like strays
 _FINE_SIZES = (MIB / 8, 256 * MIB)  # outside these, time is nearly a straight line in size, and few rows show it
 _BETWEEN_NODES = {  # the figures that no run in one node depends on
     *(f"network.link.{key}" for key in ("efficiency", "bandwidth", "thread_bandwidth", "flow_bandwidth", "latency")),
     *(f"collectives.{key}" for key in ("ring_latency", "tree_latency", "pipeline_fill")),
+    "network.link.message_gap",
 }
 
 
@@ -49,6 +53,11 @@ class Solution:
     elasticity: Floats | None = None  # of each row's time to each figure, likewise
 
     @property
+    def misfit(self) -> float:
+        """The cost, however unusual its start is."""
+        return self.cost - self.start.surprise**2 / 2
+
+    @property
     def values(self) -> dict[str, float]:
         return _values(self.free, self.moves)
 
@@ -59,25 +68,31 @@ class Solution:
         return {each.key: each.spread * share for each, share in zip(self.free, shares, strict=True)}
 
 
-def solve(starts: list[Start], evidence: Evidence) -> tuple[Solution, dict[str, float]]:
-    """Return the best fit from any start, and the spread of each figure in it.
+def solve(starts: list[Start], evidence: Evidence) -> tuple[Solution, dict[str, float], list[Solution]]:
+    """Return the least surprising fit that the logs allow, the spread of each figure in it, and those that fit as well.
 
     Figures that the logs do not determine keep the start's own values, but still widen the others' spreads.
     """
     problem = _Problem(evidence)
-    firsts = [problem.at(start, [each for each in parameters(start, evidence) if each.observable]) for start in starts]
-    best = min((problem.step(first, _FORGIVING) for first in firsts), key=lambda each: each.cost)
-    best = problem.step(best)
-    others = [start for start in with_other_settings(best.start, evidence) if start.surprise**2 / 2 < best.cost]
-    trials = [problem.step(problem.at(start, best.free, best.values), _FORGIVING, best.elasticity) for start in others]
-    rivals = [
-        problem.step(trial, _FORGIVING)
-        for trial in sorted(trials, key=lambda each: each.cost)[:1]
-        if trial.cost < _RIVAL * best.cost
-    ]
-    best = problem.converge(min([best, *rivals], key=lambda each: each.cost))
+
+    def rough(start: Start, guess: Mapping[str, float]) -> Solution:
+        free = [each for each in parameters(start, evidence) if each.observable]
+        return problem.step(problem.at(start, free, guess), _FORGIVING)
+
+    usual = problem.converge(problem.step(min((rough(start, {}) for start in starts), key=lambda each: each.cost)))
+    others = [start for start in with_other_settings(usual.start, evidence) if start.surprise**2 / 2 < usual.cost]
+    trials = sorted((rough(start, _shared(usual)) for start in others), key=lambda each: each.cost)[:_MOST_RIVALS]
+    fits = [usual, *(problem.converge(each) for each in trials if each.cost < _CLEARLY_WORSE * usual.cost)]
+    least = min(each.cost for each in fits)
+    best = min((each for each in fits if each.cost <= _CLEARLY_WORSE * least), key=lambda each: each.start.surprise)
+    rivals = [each for each in fits if each is not best and each.misfit < best.misfit + _MUCH_WORSE]
     reduced = _without_loose_figures(problem, best)
-    return reduced, {key: spread for key, spread in best.spreads.items() if key in reduced.values}
+    return reduced, {key: spread for key, spread in best.spreads.items() if key in reduced.values}, rivals
+
+
+def _shared(fit: Solution) -> dict[str, float]:
+    """Return the figures that another setting of NCCL starts from: not those that may only make up for its lack."""
+    return {key: value for key, value in fit.values.items() if key == fit.start.rate_key or key.startswith("node.")}
 
 
 def _without_loose_figures(problem: "_Problem", full: Solution) -> Solution:

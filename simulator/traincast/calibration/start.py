@@ -15,7 +15,7 @@ from traincast.devices.catalogue import match_device
 from traincast.devices.device import Device
 from traincast.errors import InputError
 from traincast.network.generations import generation_of
-from traincast.network.links import EFFICIENCY, NodeLink, Transport, catalogue
+from traincast.network.links import EFFICIENCY, NetworkLink, NodeLink, Transport, catalogue
 from traincast.network.node import TCP_BANDWIDTH
 from traincast.network.topology import Topology
 from traincast.units import GBIT, counted, format_bit_rate
@@ -28,11 +28,15 @@ _NIC_COUNTS = (1, 2, 4, 8)
 _TCP_BELOW, _SLOW_TCP_BELOW, _TCP_HOP_S = 20 * GBIT, 64 * GBIT, 20e-6
 _HOST_BOUND_BELOW = 0.8  # of a TCP link's payload rate: slower than this, the host is the limit and not the link
 # Sites and network plugins turn parts of NCCL off. Each such setting, and how surprising it is in standard deviations.
+_TUNED, _NO_LL128 = {"collectives.tuned": True}, {"network.link.ll128": False}
+_GAP = {"network.link.message_gap": NetworkLink.model_validate("slingshot-11").message_gap}
 _SETTINGS: tuple[tuple[dict[str, Any], float, str], ...] = (
-    ({"tuned": True}, 3.0, "picks the fastest method, whatever its table says"),
-    ({"protocols": ("ll", "simple"), "tuned": True}, 2.0, "does not use LL128"),
-    ({"protocols": ("simple",), "tuned": True}, 4.0, "uses only the Simple protocol"),
-    ({"algorithms": ("ring",)}, 6.0, "uses only rings"),
+    (_NO_LL128, 1.5, "does not use LL128 between nodes"),
+    (_NO_LL128 | _TUNED, 2.0, "does not use LL128 between nodes, and picks the fastest other method"),
+    (_NO_LL128 | _GAP, 2.5, "sends through a plugin that is slow to post each message, as on Slingshot"),
+    (_TUNED, 3.0, "picks the fastest method, whatever its table says"),
+    ({"collectives.protocols": ("simple",)} | _TUNED, 4.0, "uses only the Simple protocol"),
+    ({"collectives.algorithms": ("ring",)}, 6.0, "uses only rings"),
 )
 _GLOO_LAUNCH_S = 100e-6  # a hand-over to gloo's thread
 _VARIABLES = {"algorithms": "NCCL_ALGO", "protocols": "NCCL_PROTO"}
@@ -46,6 +50,7 @@ class Start:
     rate: float = 0.0  # a first guess at it
     surprise: float = 0.0  # how unusual this hardware is, in standard deviations
     notes: tuple[str, ...] = ()
+    setting: str = ""  # what NCCL does here that it does not by default
 
 
 def starts(evidence: Evidence, given: Topology | None, name: str) -> list[Start]:
@@ -61,14 +66,12 @@ def with_other_settings(start: Start, evidence: Evidence) -> list[Start]:
     stated = library.algorithms or library.protocols or library.tuned
     if stated or not any(sweep.times[0][0] <= SMALL_BYTES and len(sweep.times) >= 8 for sweep in sweeps):
         return []
+    link = start.topology.network.link
     return [
-        replace(
-            start,
-            topology=with_values(start.topology, {f"collectives.{key}": value for key, value in changes.items()}),
-            surprise=math.hypot(start.surprise, surprise),
-            notes=(*start.notes, f"The logs fit best if NCCL {note}."),
-        )
-        for changes, surprise, note in _SETTINGS
+        replace(start, topology=topology, surprise=math.hypot(start.surprise, surprise), setting=setting)
+        for changes, surprise, setting in _SETTINGS
+        if (topology := with_values(start.topology, changes)) != start.topology
+        and not (_GAP.items() <= changes.items() and (link.message_gap or link.transport == "tcp"))
     ]
 
 

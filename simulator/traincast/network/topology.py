@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from traincast.config.settings import MAX_NODES
@@ -215,6 +216,9 @@ class Library(Section):
     """NCCL picks by this cluster's own figures, as with a tuner plugin, and not by its built-in table."""
 
 
+RIVAL_SIZES = tuple(2**power for power in range(20, 31, 2))
+
+
 class Calibration(Section):
     """What `traincast calibrate` fitted this topology to."""
 
@@ -232,6 +236,17 @@ class Calibration(Section):
     """The collectives that were fitted."""
     sizes: tuple[MessageBytes, MessageBytes] | None = None
     """The smallest and the largest message that was fitted."""
+    rival_ratios: tuple[Positive, ...] = Field((), max_length=len(RIVAL_SIZES))
+    """By what factor other fits that are as good differ on many more nodes: at 1 MiB, 4 MiB, and so on to 1 GiB."""
+
+    def rival_distance(self, nodes: int, size: float) -> float:
+        """Return the logarithm of that factor for one collective. It counts in full from four times the nodes."""
+        if not self.rival_ratios:
+            return 0.0
+        at_size = np.interp(
+            np.log(max(1, size)), np.log(RIVAL_SIZES[: len(self.rival_ratios)]), np.log(self.rival_ratios)
+        )
+        return float(abs(at_size) * np.clip(np.log2(nodes / (self.nodes or 2)) / 2, 0, 1))
 
 
 class Purchase(Section):

@@ -20,6 +20,7 @@ from traincast.predict.prediction import LINK_WORDS
 from traincast.progress import tracked
 from traincast.traces.bus import bus_factor
 from traincast.uncertainty.interval import log_normal_interval
+from traincast.uncertainty.priors import DEVIATIONS
 from traincast.units import format_seconds
 
 MAX_ROWS = 10_000
@@ -230,4 +231,5 @@ def _spreads(
         return (fast, slow), "projected"
     spread = calibrated_spread(calibration, operation, group.node_count, group.per_node, size)
     spread = min(spread, max(slow, calibration.error))  # far from its logs, a calibration is as good as a data sheet
+    spread = max(spread, calibration.rival_distance(group.node_count, size) / DEVIATIONS)
     return (spread, spread), "calibrated"

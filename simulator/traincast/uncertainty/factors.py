@@ -269,9 +269,9 @@ def _network(job: Job, priors: Priors, links: str) -> list[LatentFactor]:
     doublings = max(0.0, math.log2(job.allocation.node_count / max(2, (calibration and calibration.nodes) or 2)))
     factors = [_fitted(priors, f"growth/{transport}", rates[-1], TIME_MORE, loading=doublings)]
     if calibration:
-        return factors + [
-            _assumed(f"calibrated {links}", field, calibration.error, remedy) for field in (*rates, "latency")
-        ]
+        rivals = calibration.rival_distance(job.allocation.node_count, BUCKET_BYTES) / DEVIATIONS
+        spread = math.hypot(calibration.error, rivals)
+        return factors + [_assumed(f"calibrated {links}", field, spread, remedy) for field in (*rates, "latency")]
     factors += [
         _fitted(priors, f"network/{'byteps' if strategy == 'byteps' else transport}", "network", remedy, links),
         _fitted(priors, f"latency/{transport}", "latency", remedy),
