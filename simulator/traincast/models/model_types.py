@@ -278,7 +278,7 @@ def _nemotron_h(keys: Keys) -> Architecture:
         latent = keys.optional("moe_latent_size", "hidden")
         return Layer(Absent(), _experts(keys, shared_ffn=shared, gated=False, latent=latent))
 
-    return _model(keys, list(map(layer, kinds)))
+    return _model(keys, list(map(layer, kinds)), tied_embeddings=False)
 
 
 def classic_layer(keys: Keys, **own: Any) -> Layer:
