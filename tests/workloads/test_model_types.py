@@ -50,17 +50,19 @@ def small(kind, options=False):
     return {"model_type": kind} | keys | ({"mlp_bias": False} if kind == "nemotron_h" else {})
 
 
+ALTERNATING = ["sliding_attention", "full_attention"] * 3
 OWN_OPTIONS = [
     small("deepseek_v2") | {"q_lora_rank": None},
     small("glm_moe_dsa") | {"index_topk_freq": 3, "mlp_layer_types": ["sparse", "dense"] * 3},
     small("glm_moe_dsa") | {"index_topk_pattern": "FSSFSS"},
     small("llama") | {"num_key_value_heads": None, "head_dim": None},
     small("llama4_text") | {"moe_layers": [1, 4], "no_rope_layers": [], "attention_chunk_size": None},
-    small("mistral") | {"layer_types": ["sliding_attention", "full_attention"] * 3},
-    small("gemma4_text") | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    small("mistral") | {"layer_types": ALTERNATING},
+    small("gemma4_text") | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    small("gemma4_text") | {"hidden_size_per_layer_input": 0},
     small("gemma4_text") | {"enable_moe_block": True, "top_k_experts": 2, "per_layer_config": {"5": {"head_dim": 64}}},
     small("gemma4_text")
-    | {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    | {"layer_types": ALTERNATING, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     small("granitemoehybrid") | {"layer_types": ["mamba", "mamba", "attention"] * 2, "mamba_proj_bias": True},
     small("granitemoehybrid") | {"layer_types": ["mamba", "attention"] * 3, "num_local_experts": 0},
     small("nemotron_h") | {"hybrid_override_pattern": "M-M*-M", "mlp_bias": True, "mamba_conv_bias": False},
@@ -193,7 +195,8 @@ HEADS = {
     "qwen3": "Qwen3ForCausalLM Qwen3ForSequenceClassification",
     "gpt2": "GPT2Model GPT2LMHeadModel GPT2ForSequenceClassification GPT2ForTokenClassification",
     "gpt_neox": "GPTNeoXForSequenceClassification GPTNeoXForQuestionAnswering",
-    "bert": "BertModel BertForMaskedLM BertForSequenceClassification BertForTokenClassification BertForQuestionAnswering",
+    "bert": "BertModel BertForMaskedLM BertForSequenceClassification BertForTokenClassification "
+            "BertForQuestionAnswering BertForMultipleChoice BertForNextSentencePrediction",
     "vit": "ViTModel ViTForImageClassification",
     "gemma3": "Gemma3ForSequenceClassification Gemma3Model",
 }  # fmt: skip

@@ -28,14 +28,21 @@ def architecture_from(data: dict[str, Any]) -> Architecture:
     name = str(classes[0] if classes and isinstance(classes, list) else classes or "")[:200]
     task = found[1] if (found := re.search(r"(?:For(?=[A-Z])|(?=(?:LMHead|DoubleHeads)?Model$))(\w+)", name)) else ""
     model = read_wrapper(keys, text_only=task == "CausalLM") if kind in WRAPPERS else MODEL_TYPES[kind](keys)
-    model = _with_quantisation(model, data.get("quantization_config"))
+    model = _with_quantisation(model, data.get("quantization_config") or _of_text(keys, "quantization_config"))
     if task in _USUAL_HEADS:
         return model
     if task == "MaskedLM" and model.family == "bert":
         return replace(model, next_sentence=False)
-    if not (classifier := _classifier(task, keys, model)):
+    if task in ("DoubleHeadsModel", "MaskedImageModeling"):
         raise NotMapped(f"architectures is {shown(name)}")
-    return replace(model, classifier=classifier, tied_embeddings=False)
+    if not (classifier := _classifier(task, keys, model)):  # the head is in the model's own code
+        classifier = Classifier(1) if "Reward" in task else None
+        model = replace(model, omitted=(*model.omitted, f"the head of {name[:60]} (a usual one is counted)"))
+    return replace(model, classifier=classifier, tied_embeddings=model.tied_embeddings and not classifier)
+
+
+def _of_text(keys: Keys, key: str) -> object:
+    return text.get(key) if isinstance(text := keys.get("text_config"), dict) else None
 
 
 def _classifier(task: str, keys: Keys, model: Architecture) -> Classifier | None:
@@ -44,6 +51,8 @@ def _classifier(task: str, keys: Keys, model: Architecture) -> Classifier | None
         return Classifier(0, pooler=is_encoder)
     if task == "SequenceClassification":
         return Classifier(labels(keys), bias=is_encoder, pooler=is_encoder, per_token=not is_encoder)
+    if task in ("MultipleChoice", "NextSentencePrediction") and is_encoder:
+        return Classifier(1 if task == "MultipleChoice" else 2, pooler=True, per_token=False)
     if task == "TokenClassification":
         return Classifier(labels(keys), bias=keys.get("token_classification_bias") is not False)
     return Classifier(labels(keys) if is_encoder else 2) if task == "QuestionAnswering" else None

@@ -96,6 +96,8 @@ def _mlps(keys: Keys, **own: Any) -> list[Mlp | Experts]:
 def _model(keys: Keys, layers: Sequence[Layer], **own: Any) -> Architecture:
     keys.only("use_bidirectional_attention", False, "vision")
     keys.only("add_cross_attention", False)
+    if MODEL_TYPES[keys.kind] is not _gemma4:
+        keys.only("per_layer_config", {})
     if (activation := keys.get(keys.first("hidden_act", "activation_function"))) in ("xielu", "prelu"):
         raise NotMapped(f"the activation {activation} has weights")
     rope = keys.get("rope_scaling") or keys.get("rope_parameters")
@@ -115,7 +117,6 @@ def _model(keys: Keys, layers: Sequence[Layer], **own: Any) -> Architecture:
 def _stack(
     keys: Keys, mixers: Sequence[Mixer], mlps: Sequence[Mlp | Experts] | None = None, extra_norms: int = 0
 ) -> Architecture:
-    keys.only("per_layer_config", {})
     return _model(keys, [Layer(*parts, extra_norms) for parts in zip(mixers, mlps or _mlps(keys), strict=True)])
 
 

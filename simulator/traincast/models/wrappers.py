@@ -52,7 +52,7 @@ def _gemma3(outer: Keys, keys: Keys, text: int) -> Tower:
     hidden, layer = keys.hidden, classic_layer(keys, rotary=False)
     pooling_head = layer.mixer.parameters(hidden) + layer.mlp.parameters(hidden) + 3 * hidden
     vectors = (_patches(keys) + 4) * hidden + keys.flag("vision_use_head") * pooling_head
-    merged = max(1, _patches(keys) // outer.size("mm_tokens_per_image", "sequence"))
+    merged = max(1, _patches(keys) // outer.size("mm_tokens_per_image", "sequence", 256))
     return _tower(keys, layer, [(hidden, text)], vectors, merged)
 
 

@@ -7,6 +7,7 @@ keys, the settings that change the step, and the software.
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -15,7 +16,6 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -62,8 +62,8 @@ def _step(model: Unmapped, request: str) -> FakeStep | str:
     if not all(map(find_spec, _PACKAGES)):
         command = shlex.join([sys.executable, "-m", "pip", "install", "traincast[trace]"])
         return f"it can be recorded on fake tensors once you have run: {command}"
-    if _most_layers(json.loads(request)) > LIMITS["layers"]:
-        return f"and it has more than {LIMITS['layers']:,} layers"
+    if any(float(count) > LIMITS["layers"] for count in re.findall(r'(?:layers|n_layer)": (\d+)', request)):
+        return f"it is not recorded, since it has more than {LIMITS['layers']:,} layers"
     digest = hashlib.sha256(f"{_software()} {request}".encode()).hexdigest()[:32]
     kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "traincast", "models", digest).expanduser()
     try:
@@ -80,12 +80,6 @@ def _step(model: Unmapped, request: str) -> FakeStep | str:
     except InputError as error:
         return FakeStep(step.workload.noted(f"The recording is not cached: {error}."), step.calls, step.facts)
     return step
-
-
-def _most_layers(keys: dict[str, Any]) -> int:
-    inner = [_most_layers(value) for value in keys.values() if isinstance(value, dict)]
-    own = [value for key, value in keys.items() if key.endswith(("layers", "n_layer")) and isinstance(value, int)]
-    return max(inner + own, default=0)
 
 
 @cache
@@ -121,4 +115,6 @@ def _read(folder: Path, model: Unmapped) -> FakeStep:
             f"Such a sample does not use {assumed['unused'] / 1e6:,.1f} million of the parameters, as text does not "
             "use a vision tower. They count in memory, but not in time."
         )
+    if '"quantization_config": {' in model.keys:
+        workload = workload.noted("The checkpoint is quantised, but its weights are counted here as if they were not.")
     return FakeStep(workload, step.calls, step.facts)

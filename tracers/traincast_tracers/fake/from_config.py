@@ -11,6 +11,8 @@ import json
 import os
 import re
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from traincast_tracers.errors import UsageError, describe
@@ -21,9 +23,9 @@ USUAL_IMAGE = 224
 SOUND_SAMPLES, SOUND_FRAMES, SOUND_LABELS = 160_000, 1000, 128  # ten seconds, and their transcript
 SMALL_BATCH, MOST_SMALL_PARAMETERS = 8, 1e9  # larger models take one sample at a time
 
-# Keys that name code or weights to fetch, and those that drop layers at random.
+# Keys that name code or weights to fetch, and those that are switched off so that all steps are alike.
 _LEFT_OUT = re.compile(r"auto_map|quantization_config|_?name_or_path|.*_implementation.*|use_pretrained_backbone")
-_NEVER_DROPPED = re.compile(r".*layerdrop|apply_spec_augment|use_cache")
+_SWITCHED_OFF = re.compile(r".*layerdrop|apply_spec_augment|use_cache")
 # The heads that a config with no `architectures` gets, in order of preference.
 _HEADS = (
     "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM",
@@ -43,10 +45,12 @@ def _config(keys: dict[str, Any]) -> Any:
     if (kind := keys["model_type"]) not in transformers.CONFIG_MAPPING:
         cause = "a model's own code is never run" if "auto_map" in keys else "a later release may"
         raise UsageError(f'transformers {transformers.__version__} does not know "{kind}", and {cause}')
-    config = transformers.CONFIG_MAPPING[kind].from_dict(_without_remote_parts(keys))
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "config.json")).write_text(json.dumps(_without_remote_parts(keys)))
+        config = transformers.CONFIG_MAPPING[kind].from_json_file(file)
     for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
-        for key in filter(_NEVER_DROPPED.fullmatch, list(vars(part))):
-            setattr(part, key, type(getattr(part, key) or False)())
+        for key in filter(_SWITCHED_OFF.fullmatch, list(vars(part))):
+            setattr(part, key, 0.0 if key.endswith("layerdrop") else False)
     return config
 
 
@@ -75,6 +79,8 @@ def _inputs(model: Any, batch: int, request: dict[str, Any]) -> tuple[dict[str, 
     text, main = config.get_text_config(), model.main_input_name
     writes = model.can_generate() and "decoder_input_ids" not in accepted
     longest = _first(text, "max_target_positions", "max_position_embeddings", default=2**24)
+    if (padding := getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)) is not None:
+        longest -= padding + 1  # RoBERTa's positions start after it
     usual = USUAL_DECODER_SEQUENCE if writes else USUAL_SEQUENCE if main == "input_ids" else SOUND_LABELS
     length = request.get("sequence") or min(usual, longest if longest > 0 else usual)
     words = torch.full((batch, length), min(100, _first(text, "vocab_size", default=101) - 1))
