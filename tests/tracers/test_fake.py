@@ -131,7 +131,7 @@ def test_flops_and_memory_are_those_of_a_real_recording(recorded, model, tmp_pat
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data | {"version": 2}, "version 2"),
+        (lambda data: data | {"version": 3}, "version 3"),
         (lambda data: data | {"pass_ends": [10**6]}, "do not match"),
         (lambda data: data | {"operations": [{}]}, "damaged"),
         (lambda d: d | {"facts": d["facts"] | {"groups": [{"name": "1", "ranks": [0, 1], "axis": "tp"}]}}, "by tp"),

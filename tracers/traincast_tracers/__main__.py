@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import json
 import os
 import re
 import sys
@@ -47,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     trace.add_argument("--name", help="what reports call the model")
     trace.add_argument("--stop", action="store_true", help="end the job once it is recorded")
     trace.add_argument("--fake", action="store_true", help="run the command on fake tensors, with no GPU")
+    trace.add_argument("--gpu", type=json.loads, help=argparse.SUPPRESS)  # the data sheet of traincast's --device
     trace.add_argument("--allow-network", action="store_true", help="with --fake: let the command reach other hosts")
     trace.add_argument("--unprotected", action="store_true", help="with --fake: let the command change real files")
     trace.add_argument("--anonymize", action="store_true", help="leave out host names and paths")
@@ -80,8 +82,10 @@ def _trace(given: argparse.Namespace) -> int:
         raise UsageError("--fake records one step of a command; leave out --model, --steps, --warmup and --timed-steps")
     if (given.allow_network or given.unprotected) and not given.fake:
         raise UsageError("--allow-network and --unprotected go with --fake; a real trace has no wall")
+    if given.gpu and not given.fake:
+        raise UsageError("--device goes with --fake; a real trace is of the GPU that the job runs on")
     flags = {"batch": given.batch, "name": given.name, "anonymize": given.anonymize, "fake": given.fake}
-    settings = Settings(given.output, stop=given.stop or given.fake, **counts, **flags)
+    settings = Settings(given.output, stop=given.stop or given.fake, gpu=given.gpu, **counts, **flags)
     if not any(Path(driver).exists() for driver in _GPU_DRIVERS):  # or the profiler logs their absence as an error
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if command:

@@ -53,6 +53,7 @@ class Blocks:
         self._last_end = 0
         self._after_layer: set[Module] = set()
         self._in_layer = self._pass_over = self._irregular = False
+        self.in_parts = False  # backward has begun, and a later call will finish it
         self._recomputed: set[Module] = set()
         self._saved: Counter[int] = Counter()
 
@@ -67,8 +68,9 @@ class Blocks:
             return
         if not trains(first) and not self._in_layer:
             return
-        if self._pass_over:
-            self.layers, self._starts, self._inputs, self._pass_over = [], [], [], False
+        if self._pass_over or (self.in_parts and module in self.layers[:1]):
+            self.layers, self._starts, self._inputs = [], [], []
+            self._pass_over = self.in_parts = False
         if module in self.candidates:
             self._irregular |= module in self.layers
             self.layers.append(module)
@@ -97,19 +99,31 @@ class Blocks:
     def block_of(self, node_number: int) -> int:
         return bisect_right([*self._starts, self._last_end], node_number)
 
-    def before_backward(self, saved: dict[int, int]) -> None:
-        """`saved` has the bytes that each autograd node keeps, by the node's number."""
-        self._pass_over, self._saved = True, Counter()
+    def stops_short(self, first_node: int) -> bool:
+        """Tell whether a backward call that goes back to this node leaves out an earlier layer that has nodes."""
+        before = self._starts[: self.block_of(first_node)]
+        return bool(before) and before[0] < (self._last_end if first_node >= self._last_end else before[-1])
+
+    def before_backward(self, saved: dict[int, int], *, ends_pass: bool) -> None:
+        """`saved` has the bytes that each autograd node keeps, by the node's number.
+
+        A pass may take several backward calls: one for each chunk of the model, or of its loss.
+        """
+        sizes: Counter[int] = Counter()
         for number, size in saved.items():
-            self._saved[self.block_of(number)] += size
+            sizes[self.block_of(number)] += size
+        self._saved = sizes | self._saved if self.in_parts else sizes
+        self._pass_over, self.in_parts = ends_pass, not ends_pass
 
     @property
-    def checkpoint_bytes(self) -> int:
-        """The inputs that recomputed layers keep where the graph does not show them."""
-        return sum(self._activation_bytes(block) - self._saved[block] for block in range(1, len(self.layers) + 1))
+    def saved_bytes(self) -> int:
+        """Of the latest pass, with the inputs that recomputed layers keep where the graph does not show them."""
+        return sum(map(self._activation_bytes, range(len(self.layers) + 2)))
 
     def _activation_bytes(self, block: int) -> int:
-        recomputed = 1 <= block <= len(self.layers) and self.layers[block - 1] in self._recomputed
+        recomputed = 1 <= block <= len(self.layers) and not self._recomputed.isdisjoint(
+            self.layers[block - 1].modules()
+        )
         return max(self._saved[block], self._inputs[block - 1] if recomputed else 0)
 
     def describe(self) -> list[dict[str, Any]]:

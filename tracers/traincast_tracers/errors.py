@@ -18,6 +18,11 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
+def say_once(message: str) -> None:
+    if message not in said:
+        say(message)
+
+
 def describe(error: BaseException) -> str:
     """Return an exception as one line. NCCL states the cause last, after "Last error:"."""
     lines = str(error).strip().splitlines()

@@ -1,4 +1,4 @@
-"""Reads an autograd graph just before its backward pass, without unpacking or changing anything in it."""
+"""Reads an autograd graph just before its backward pass, without recomputing or changing anything in it."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+# Before torch 2.10 a saved tensor can be reached only by unpacking it, which is harmless unless a hook packed it.
+SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
 
 _PRODUCTS = {"ConvolutionBackward0": "conv"} | dict.fromkeys(
     ["AddmmBackward0", "MmBackward0", "BmmBackward0"], "matmul"
@@ -45,7 +48,7 @@ def saved_bytes(graph: list[Any], parameters: Iterable[Tensor]) -> dict[int, int
     return sizes
 
 
-def compute_types(graph: list[Any]) -> dict[str, Counter[torch.dtype]]:
+def compute_types(graph: list[Any], *, may_unpack: bool) -> dict[str, Counter[torch.dtype]]:
     """Count the types that convolutions and matrix products compute in.
 
     Those inside a compiled region cannot be seen; "compiled" counts the types of what such regions save.
@@ -53,9 +56,11 @@ def compute_types(graph: list[Any]) -> dict[str, Counter[torch.dtype]]:
     found: dict[str, Counter[torch.dtype]] = {"conv": Counter(), "matmul": Counter(), "compiled": Counter()}
     for node in graph:
         name = type(node).__name__
-        if name in _PRODUCTS:
+        if name in _PRODUCTS and hasattr(node, "_input_metadata"):  # from torch 2.5
             found[_PRODUCTS[name]][node._input_metadata[0].dtype] += 1
-        elif name == "CompiledFunctionBackward":
+        elif name in _PRODUCTS and may_unpack:
+            found[_PRODUCTS[name]].update([each.dtype for each in _saved(node) if isinstance(each, Tensor)][:1])
+        elif name == "CompiledFunctionBackward" and may_unpack:
             found["compiled"].update(each.dtype for each in _saved(node) if isinstance(each, Tensor))
     return found
 
@@ -64,10 +69,16 @@ def _saved(node: Any) -> Iterator[object]:
     kind: type = type(node)
     for name in _saved_names(kind):
         try:
-            slots = getattr(node, name)
-            yield from [slot.data for slot in (slots if isinstance(slots, tuple) else [slots]) if slot is not None]
+            held = getattr(node, name if SHOWS_SAVED else _unpacked_name(name))
+            slots = [slot for slot in (held if isinstance(held, tuple) else [held]) if slot is not None]
+            yield from [slot.data for slot in slots] if SHOWS_SAVED else slots
         except RuntimeError:  # an earlier pass freed it
             continue
+
+
+def _unpacked_name(name: str) -> str:
+    """A custom function's tensors go by another rule than those of torch's own nodes."""
+    return "saved_tensors" if name == "_raw_saved_tensors" else name.removeprefix("_raw")
 
 
 @cache

@@ -69,6 +69,7 @@ class Model:
             "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type,
             "parameters": [parameter.describe() for parameter in self.parameters],
             "frozen_bytes": sum(parameter.bytes for parameter in self.frozen),
+            "frozen_parameters": sum(parameter.shape.numel() for parameter in self.frozen),
             "buffer_bytes": list(buffers.values()) if wrapper.broadcasts_buffers else [],
             "optimizer_bytes": self._optimizer_bytes(optimizers, sharded=bool(wrapper.zero_stage)),
         }

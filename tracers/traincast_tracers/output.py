@@ -15,7 +15,8 @@ from typing import Any, BinaryIO
 from traincast_tracers.errors import UsageError, say
 
 FORMAT = {"format": "traincast-trace", "version": 1}
-FAKE_FORMAT, FAKE_FILE = {"format": "traincast-fake", "version": 1}, "fake.traincast.json"
+FAKE_FORMAT, FAKE_FILE = {"format": "traincast-fake", "version": 2}, "fake.traincast.json"
+STEP_MARK = "traincast::step#"  # in the profile; it is written as the profiler's own mark of a step
 
 _RANK_FILE = re.compile(r"rank(\d+)\.(?:pt\.trace\.json\.gz|traincast\.json)")
 _STRING = rb'"(?:[^"\\\n]|\\.)*"'
@@ -72,6 +73,8 @@ def write_trace(
                 has_kernels = has_kernels or b'"kernel"' in chunk
                 chunk = _FROM_ENVIRONMENT.sub(rb'\1""', chunk)
                 chunk = _TRACE_NAME.sub(rb'\1"%b"' % path.stem.encode(), chunk)
+                chunk = chunk.replace(b'"ProfilerStep#', b'"traincast::own-profiler#')  # a job's, though it is idle
+                chunk = chunk.replace(STEP_MARK.encode(), b"ProfilerStep#")
                 if unfinished is not None:
                     chunk = chunk.replace(b'"ProfilerStep#%d"' % unfinished, b'"traincast::unfinished"')
                 target.write(anonymized(chunk, socket.gethostname()) if anonymize else chunk)

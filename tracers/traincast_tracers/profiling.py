@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, record_function
 
+from traincast_tracers.output import STEP_MARK
 from traincast_tracers.patches import Patches
 from traincast_tracers.sigterm import SigtermGuard
 
@@ -32,7 +33,7 @@ class Profile:
         if not self._started:
             self._profiler.start_trace()
             self._started = True
-        self._mark, self.open_step = record_function(f"ProfilerStep#{number}"), number
+        self._mark, self.open_step = record_function(f"{STEP_MARK}{number}"), number
         self._mark.__enter__()
 
     def end_step(self) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from traincast_tracers import output
 from traincast_tracers.blocks import BlockMarks, mark
 from traincast_tracers.counters import COARSE_S, FINE_S, Sampler
-from traincast_tracers.errors import describe, say
+from traincast_tracers.errors import describe, say, say_once
 from traincast_tracers.groups import describe_groups
 from traincast_tracers.loaders import Loaders
 from traincast_tracers.model import Model
@@ -32,8 +32,13 @@ from traincast_tracers.timing import Stopwatch
 
 MAX_HELD_STEPS = 32  # a loss scaler halves its scale at each overflow, usually from 2**16
 
+_GRAPHED = "The passes run from a CUDA graph, which hides their blocks and when each gradient is ready."
+_UNSEEN = "No backward pass was seen in the recorded steps, so their batch and accumulation are not known."
+
 
 class Recorder:
+    surveys_captures = False  # whether a CUDA graph's capture is the last chance to see what a step does
+
     def __init__(self, settings: Settings, known: dict[str, Any] | None = None) -> None:
         """`known` holds keys of the summary that the caller knows better than the recorder can see them."""
         self.settings = settings
@@ -56,7 +61,10 @@ class Recorder:
         self._hooks: list[Any] = []
         self._order: dict[int, None] = {}
         self._passes = [0]  # backward passes before each update of the running step
-        self._accumulations: list[int] = []
+        self._accumulations: list[int] = []  # of each step, as backward calls; 0 where none was seen
+        self._before_capture = 0
+        self._in_graphs: dict[int, int] = {}  # the backward calls that each CUDA graph holds
+        self._replayed = False
         self._synced = [0]  # backward passes that exchanged gradients, in each step
         self._marks: BlockMarks | None = None
         self._profile: Profile | None = None
@@ -133,6 +141,19 @@ class Recorder:
     def after_backward(self) -> None:
         """Called once the outermost backward pass has returned."""
 
+    def begin_capture(self, _cuda_graph: object) -> None:
+        self._before_capture = self._passes[-1]
+
+    def end_capture(self, cuda_graph: object) -> None:
+        """What is captured runs only when the graph is replayed."""
+        calls = self._in_graphs[id(cuda_graph)] = max(0, self._passes[-1] - self._before_capture)
+        self._passes[-1] -= calls
+
+    def replay(self, cuda_graph: object) -> None:
+        calls = self._in_graphs.get(id(cuda_graph), 0)
+        self._passes[-1] += calls
+        self._replayed |= calls > 0
+
     def after_update(self, optimizer: Any, key: int | None = None) -> None:
         self.optimizers[key or id(optimizer)] = optimizer
         self._passes.append(0)
@@ -145,7 +166,7 @@ class Recorder:
         left = self.stage
         if self._profile:
             self._profile.end_step()
-        self._accumulations.append(min((passes for passes in self._passes if passes), default=1))
+        self._accumulations.append(min((passes for passes in self._passes if passes), default=0))
         self._passes = [0]
         self._synced.append(0)
         held = not steady and self.warming_up and self.settings.warmup - 1 <= self.step < MAX_HELD_STEPS
@@ -223,6 +244,7 @@ class Recorder:
                     self._hooks.append(_after_gradient(tensor, partial(self.safely, hook, index), on_node=on_node))
 
     def _note_order(self, index: int) -> None:
+        self._survey.gradient_ready(index)
         self._order.pop(index, None)  # a gradient is ready after the last pass that adds to it
         self._order[index] = None
 
@@ -259,7 +281,9 @@ class Recorder:
             if profile and profile.finished_steps:
                 self._write_trace(profile)
             if self.saved:
-                output.write_summary(self._folder, self._summary())
+                output.write_summary(self._folder, summary := self._summary())
+                for note in summary["notes"] if self.place.rank == 0 else ():
+                    say_once(f"note: {note}")
 
     def _write_trace(self, profile: Profile) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -273,24 +297,32 @@ class Recorder:
         if self._device.type == "cuda" and not has_kernels:
             say("warning: the profiler saw no GPU kernel; CUPTI is missing, not permitted, or in use by another tool")
 
+    def _passes_of(self, calls: int) -> int:
+        """Return the passes that so many backward calls make."""
+        survey, surveyed = self._survey, self._accumulations[self._plan.index(Stage.SURVEY)]
+        return calls * survey.passes // surveyed if 0 < survey.passes < surveyed <= survey.calls else calls
+
     def _summary(self) -> dict[str, Any]:
         steps = len(self._accumulations) - 1
-        accumulation = statistics.median_low(self._accumulations[1:])
+        calls, survey = statistics.median_low(self._accumulations[1:]), self._survey
+        accumulation = max(1, self._passes_of(calls))
+        synced = max(1, self._passes_of(statistics.median_low(self._synced[1:-1])))
         loaded, pipeline = self.loaders.describe(steps)
         shape = self._survey.input_shape
-        seen = shape[0] * accumulation if shape else None
+        seen = shape[0] * accumulation if shape and calls else None
         if seen and loaded == seen * self.place.size:  # the loader reads all ranks' samples, as Accelerate's may
             loaded = seen
         summary = self.place.describe() | self._model.describe(self.optimizers.values()) | self.stopwatch.describe()
         summary |= self._survey.describe(tf32=self._has_tf32()) | {
             "batch": self.settings.batch or loaded or seen or None,
             "accumulation": accumulation,
-            "synced_passes": max(1, statistics.median_low(self._synced[1:-1])) if self._wrapper.name else None,
+            "synced_passes": synced if self._wrapper.name else None,
             "groups": self._groups,
             "gradient_order": list(self._order),
             "input": pipeline,
             "counters": self._sampler.describe(),
-            "complete": self.complete,
+            "complete": self.complete and calls > 0,
+            "notes": [*survey.notes, *([_UNSEEN] if not calls else [_GRAPHED] if self._replayed else [])],
         }
         summary |= self._known | ({"model": self.settings.name} if self.settings.name else {})
         return summary | ({"host": None} if self.settings.anonymize else {})

@@ -118,7 +118,8 @@ class ScriptWatch(Watch):
 
     def before_backward(self, outputs: list[object]) -> None:
         if not self.recorder.begun:
-            self._leaves = {id(leaf): leaf for leaf in graph.leaves(graph.nodes(outputs))}
+            weights = {key: leaf for key, leaf in self._leaves.items() if isinstance(leaf, torch.nn.Parameter)}
+            self._leaves = {id(leaf): leaf for leaf in graph.leaves(graph.nodes(outputs))} | weights
         super().before_backward(outputs)
 
     def after_backward(self) -> None:
@@ -126,6 +127,13 @@ class ScriptWatch(Watch):
         if not self._has_optimizer and self._leaves:
             self._step_due, self._restart_due = True, not self.recorder.begun
         self._end_step_if_due()
+
+    def begin_capture(self, cuda_graph: object) -> None:
+        if self.recorder.surveys_captures and self._leaves and not self.recorder.begun:
+            self._model = self._find_model()
+            self.recorder.begin(self._model)
+            self.recorder.end_step()
+        super().begin_capture(cuda_graph)
 
     def _end_step_if_due(self) -> None:
         if not self._step_due:

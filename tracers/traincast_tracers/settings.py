@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 from traincast_tracers.errors import UsageError
 
@@ -30,6 +31,7 @@ class Settings:
     fake: bool = False
     walled: bool = False  # whatever the process writes is thrown away
     offline: bool = False
+    gpu: dict[str, Any] | None = None  # the fake GPU's data sheet
 
     def __post_init__(self) -> None:
         for name, least in (("steps", 1), ("warmup", MIN_WARMUP), ("timed_steps", 0), ("batch", 1)):

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,6 +50,16 @@ class Watch:
         around(fetch._IterableDatasetFetcher, "fetch", self._fetch)
         around(torch.autograd.profiler.profile, "_prepare_trace", self._prepare_profiler)
         around(torch.autograd.profiler.profile, "__exit__", self._release_profiler)
+        for name, tell in (("capture_begin", self.begin_capture), ("replay", self.recorder.replay)):
+            around(torch.cuda.CUDAGraph, name, partial(self._graph_call, tell))
+        around(torch.cuda.CUDAGraph, "capture_end", partial(self._graph_call, self.recorder.end_capture))
+
+    def _graph_call(self, tell: Any, original: Callable[..., Any], cuda_graph: Any, *args: Any, **kwargs: Any) -> Any:
+        self.recorder.safely(tell, cuda_graph)
+        return original(cuda_graph, *args, **kwargs)
+
+    def begin_capture(self, cuda_graph: object) -> None:
+        self.recorder.begin_capture(cuda_graph)
 
     def before_backward(self, outputs: list[object]) -> None:
         self.recorder.before_backward(outputs)

@@ -11,16 +11,19 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from traincast_tracers.errors import describe, said, say
+from traincast_tracers.errors import describe, say_once
 
 _INNER = {
     "DistributedDataParallel": "module",  # torch's and Megatron's
     "DataParallel": "module",
     "DeepSpeedEngine": "module",
     "Float16Module": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "FullyShardedDataParallel": "module",  # torch's and Megatron's
+    "MegatronFSDP": "module",
     "OptimizedModule": "_orig_mod",
 }
+_MEGATRON_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "MegatronFSDP")
+_MEGATRON_STAGES = {"optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,12 @@ def is_a(value: object, *class_names: str) -> bool:
 
 
 def is_fsdp(module: Module) -> bool:
-    return is_a(module, "FSDPModule", "FullyShardedDataParallel")
+    return is_a(module, "FSDPModule") or _is_fsdp1(module)
+
+
+def _is_fsdp1(module: Module) -> bool:
+    """Megatron has a class of the same name."""
+    return is_a(module, "FullyShardedDataParallel") and "ddp_config" not in vars(module)
 
 
 def unwrapped(module: Module, *, keep_fsdp: bool = False) -> Module:
@@ -79,8 +87,7 @@ def wrapper_of(modules: Sequence[Module], optimizers: Collection[Any] = ()) -> W
     try:
         return _recognised(modules, optimizers)
     except AttributeError as error:
-        if (warning := f"warning: the job's strategy is not recorded ({describe(error)})") not in said:
-            say(warning)
+        say_once(f"warning: the job's strategy is not recorded ({describe(error)})")
         return Wrapper()
 
 
@@ -88,13 +95,13 @@ def _recognised(modules: Sequence[Module], optimizers: Collection[Any]) -> Wrapp
     for module in modules:
         if is_a(module, "DeepSpeedEngine"):
             return _deepspeed(module)
-        if is_a(module, "FullyShardedDataParallel"):
+        if _is_fsdp1(module):
             return _fsdp1(module)
         if is_a(module, "FSDPModule") and (units := fsdp2_units(modules)):
             return _fsdp2(units)
         if isinstance(module, DistributedDataParallel):
             return _ddp("ddp", module, optimizers)
-        if is_a(module, "DistributedDataParallel") and hasattr(module, "ddp_config"):
+        if is_a(module, *_MEGATRON_WRAPPERS) and hasattr(module, "ddp_config"):
             return _megatron(module)
         if is_a(module, "DDP") and (inner := _replicated(module)) is not None:
             return _ddp("replicate", inner, optimizers)
@@ -168,4 +175,9 @@ def _megatron(ddp: Any) -> Wrapper:
     config = ddp.ddp_config
     options = {"reduce_dtype": "float32" if config.grad_reduce_in_fp32 else None, "gradient_as_bucket_view": True}
     groups = {"dp": group} if (group := getattr(ddp, "dp_cp_group", None)) is not None else {}
-    return Wrapper("megatron", 1 if config.use_distributed_optimizer else None, options, groups, syncs=lambda: False)
+    stage = 1 if config.use_distributed_optimizer else None
+    if not is_a(ddp, "DistributedDataParallel"):
+        index = getattr(ddp, "megatron_fsdp_dist_index", None)
+        groups = {"dp": index.get_dp_group()} if index else {}
+        stage = _MEGATRON_STAGES.get(config.data_parallel_sharding_strategy)
+    return Wrapper("megatron", stage, options, groups, syncs=lambda: (stage or 0) > 1)

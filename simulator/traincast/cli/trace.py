@@ -1,5 +1,6 @@
 """`traincast trace`: hands the process over to the tracers, which the simulator never imports."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -16,6 +17,16 @@ def exec_tracers(action: str, flags: dict[str, object], command: list[str] | Non
     os.execv(sys.executable, [sys.executable, "-P", "-m", "traincast_tracers", action, *words])
 
 
+def _sheet(name: str) -> str:
+    """Return a GPU's data sheet as the tracers take it."""
+    from traincast.devices.catalogue import load_device
+
+    gpu = load_device(name)
+    sheet = {key: getattr(gpu, key) for key in ("sms", "memory_bytes", "memory_bandwidth", "fp32_flops")}
+    maker = "NVIDIA " if gpu.compute_capability else ""
+    return json.dumps(sheet | {"name": maker + gpu.name.upper(), "capability": gpu.compute_capability})
+
+
 def trace(
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder for each rank's trace.")],
     command: Annotated[list[str] | None, Argument(metavar="-- COMMAND", help="The job, unmodified.")] = None,
@@ -30,6 +41,7 @@ def trace(
     name: Annotated[str | None, Option(help="What reports call the model.")] = None,
     stop: Annotated[bool, Option("--stop", help="End the job once it is recorded.")] = False,
     fake: Annotated[bool, Option("--fake", help="Run the command on fake tensors: no GPU is needed.")] = False,
+    device: Annotated[str | None, Option(help="With --fake: the GPU that the script finds. Default: an A100.")] = None,
     allow_network: Annotated[bool, Option("--allow-network", help="With --fake: let it reach other hosts.")] = False,
     unprotected: Annotated[
         bool, Option("--unprotected", help="With --fake: let it change real files. For a throw-away container.")
@@ -46,5 +58,5 @@ def trace(
     """
     flags: dict[str, object] = {"output": output, "model": model, "batch": batch, "precision": precision}
     flags |= {"steps": steps, "warmup": warmup, "timed-steps": timed_steps, "image-size": image_size, "fake": fake}
-    flags |= {"allow-network": allow_network, "unprotected": unprotected}
+    flags |= {"allow-network": allow_network, "unprotected": unprotected, "gpu": device and _sheet(device)}
     exec_tracers("trace", flags | {"cpu": cpu, "name": name, "stop": stop, "anonymize": anonymize}, command)

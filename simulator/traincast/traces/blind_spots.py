@@ -15,7 +15,8 @@ NO_KERNELS = (
 
 def blind_spots(trace: Trace) -> list[str]:
     """Return a note on each."""
-    notes, first = [], trace.ranks[0]
+    first = trace.ranks[0]
+    notes = list(first.facts.notes) if first.facts else []
     if any(rank.lacks_kernels for rank in trace.ranks):
         notes.append(f"The trace {NO_KERNELS}.")
     elif (lost := _lost_share(first)) > NOTABLE_SHARE:

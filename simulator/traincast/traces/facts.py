@@ -72,6 +72,7 @@ class Facts(Struct, frozen=True):
     model: str | None = None
     batch: _Count | None = None
     image_size: _Count | None = None
+    sequence: _Count | None = None  # tokens in a sample
     precision: _Precision = "fp32"  # of the class of operation that the model mostly consists of
     precisions: dict[str, _Precision] = {}  # of "conv" and of "matmul"
     strategy: Literal["none", "ddp", "fsdp"] = "none"  # "fsdp" is any sharding of state, with its zero_stage
@@ -89,6 +90,7 @@ class Facts(Struct, frozen=True):
     groups: tuple[RecordedGroup, ...] = ()
     blocks: tuple[RecordedBlock, ...] = ()  # in forward's order
     frozen_bytes: _Whole = 0  # of the parameters that get no gradient, counted as `parameters` are
+    frozen_parameters: _Whole = 0
     parameters: tuple[RecordedParameter, ...] = ()
     gradient_order: tuple[_Whole, ...] = ()
     buffer_bytes: tuple[_Whole, ...] = ()
@@ -101,6 +103,7 @@ class Facts(Struct, frozen=True):
     input: Loader | None = None
     counters: dict[str, tuple[_Amount | None, ...]] = {}
     complete: bool = True
+    notes: tuple[str, ...] = ()  # what the tracer could not tell
 
 
 class _Header(Struct):

@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -18,8 +19,6 @@ from torch.overrides import TorchFunctionMode
 from traincast_tracers.fake.callers import is_torchs, is_users, running_line
 from traincast_tracers.fake.values import FakeTensors, NeedsValues
 from traincast_tracers.patches import Patches
-
-NAME, CAPABILITY, MEMORY_BYTES = "fake GPU", (8, 0), 80 * 2**30  # Ampere is the first with bf16 and TF32
 
 _DO_NOTHING = (
     "init _lazy_init set_device synchronize empty_cache ipc_collect manual_seed manual_seed_all seed seed_all "
@@ -56,6 +55,8 @@ class CudaAsCpu(TorchFunctionMode):
             if self._fakes.modules and not args[0].is_floating_point():  # such as the tokens that each expert gets
                 raise NeedsValues(f"{running_line()}: the model reads counts or indices, so its shapes depend on data")
             self._fakes.note_read()
+        elif name in ("tolist", "numpy", "__array__"):
+            self._fakes.note_use([args[0]])
         if "device" in kwargs and func is not torch.device:
             kwargs = kwargs | {"device": self._placed(kwargs["device"])}
         return func(*args, **(kwargs | {"pin_memory": False} if kwargs.get("pin_memory") else kwargs))
@@ -108,27 +109,28 @@ def _outside_torch(original: Callable[..., Any], value: object) -> Callable[...,
     return answer
 
 
-def pretend_gpu(patches: Patches, mode: CudaAsCpu) -> None:
+def pretend_gpu(patches: Patches, mode: CudaAsCpu, card: SimpleNamespace, on_stream: Callable[[], None]) -> None:
+    """`on_stream` is called when the user's own code makes a stream."""
     count = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    for owner in (torch.cuda, torch.accelerator):
+    accelerator = getattr(torch, "accelerator", None)  # from torch 2.6
+    for owner in filter(None, (torch.cuda, accelerator)):
         for name, value in (("is_available", True), ("device_count", count)):
             patches.put(owner, name, _outside_torch(getattr(owner, name), value))
-    accelerator = _outside_torch(torch.accelerator.current_accelerator, torch.device("cuda"))
-    patches.put(torch.accelerator, "current_accelerator", accelerator)
-    for name in ("synchronize", "set_device_index", "current_device_index"):
-        patches.put(torch.accelerator, name, _always(0))
-    major, minor = CAPABILITY
-    properties = SimpleNamespace(
-        name=NAME, major=major, minor=minor, total_memory=MEMORY_BYTES, multi_processor_count=1
-    )
+    if accelerator:
+        current = _outside_torch(accelerator.current_accelerator, torch.device("cuda"))
+        patches.put(accelerator, "current_accelerator", current)
+        for name in ("synchronize", "set_device_index", "current_device_index"):
+            patches.put(accelerator, name, _always(0))
     answers = dict.fromkeys(_DO_NOTHING.split()) | dict.fromkeys(_ZERO.split(), 0)
     answers |= {
-        "get_device_name": NAME,
-        "get_device_capability": CAPABILITY,
-        "get_device_properties": properties,
-        "is_bf16_supported": True,
+        "get_device_name": card.name,
+        "get_device_capability": (card.major, card.minor),
+        "get_device_properties": card,
+        "is_bf16_supported": card.major >= 8,
+        "is_tf32_supported": card.major >= 8,
+        "memory_stats": defaultdict(int),
         "is_current_stream_capturing": False,
-        "mem_get_info": (MEMORY_BYTES, MEMORY_BYTES),
+        "mem_get_info": (card.total_memory, card.total_memory),
         "memory_summary": "",
         "get_rng_state": torch.get_rng_state(),
         "get_rng_state_all": [torch.get_rng_state()],
@@ -139,8 +141,15 @@ def pretend_gpu(patches: Patches, mode: CudaAsCpu) -> None:
         for owner in (torch.cuda, torch.cuda.random, torch.cuda.memory):
             if hasattr(owner, name):
                 patches.put(owner, name, _always(answer))
+
+    class SideStream(_Stream):
+        def __init__(self, *_: Any, **__: Any) -> None:
+            super().__init__()
+            if is_users(sys._getframe(1).f_code.co_filename):
+                on_stream()
+
     for name in ("Stream", "Event", "stream", "device"):
-        patches.put(torch.cuda, name, _Stream)
+        patches.put(torch.cuda, name, SideStream if name == "Stream" else _Stream)
     for name in ("FloatTensor", "HalfTensor", "BFloat16Tensor", "LongTensor", "IntTensor", "BoolTensor"):
         patches.put(torch.cuda, name, getattr(torch, name))
     for name in ("range_push", "range_pop", "mark"):

@@ -11,18 +11,17 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.nn import functional
 
+from traincast_tracers.fake.attention import HALF, fuse_attention
 from traincast_tracers.fake.cuda import on_cpu
 from traincast_tracers.fake.values import FakeTensors
 from traincast_tracers.patches import Patches
 
-MAX_FLASH_HEAD = 256
 # Autocast runs these in fp32 on CUDA but not on a CPU (torch's "CUDA op-specific behavior").
 _IN_FP32 = "layer_norm group_norm softmax.int log_softmax.int pow.Tensor_Scalar rsqrt exp log softplus"
-_HALF = (torch.float16, torch.bfloat16)
 
 
 def choose_as_on_gpu(patches: Patches, fakes: FakeTensors, stack: contextlib.ExitStack) -> None:
-    patches.around(functional, "scaled_dot_product_attention", partial(_attention, fakes))
+    fuse_attention(patches, fakes)
     patches.around(functional, "dropout", _dropout)
     optimizers = importlib.import_module("torch.optim.optimizer")
     patches.put(optimizers, "_get_foreach_kernels_supported_devices", lambda: ["cpu"])
@@ -56,7 +55,7 @@ def _autocast(patches: Patches, stack: contextlib.ExitStack) -> None:
 
 def _in_fp32(operator: Any, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCPU)):
-        return operator(*(a.float() if isinstance(a, Tensor) and a.dtype in _HALF else a for a in args), **kwargs)
+        return operator(*(a.float() if isinstance(a, Tensor) and a.dtype in HALF else a for a in args), **kwargs)
 
 
 def _dropout(
@@ -65,31 +64,3 @@ def _dropout(
     """On a GPU it is one kernel, which saves a mask of bytes."""
     fused = training and 0 < p < 1 and not inplace
     return torch.native_dropout(input, p, True)[0] if fused else original(input, p, training, inplace)
-
-
-def _attention(
-    fakes: FakeTensors,
-    original: Callable[..., Any],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    """Flash attention where it applies, or else the memory-efficient kernel. Neither stores the scores."""
-    if torch.is_autocast_enabled("cpu"):
-        query, key, value = (each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value))
-    fusable = query.dim() == 4 and fakes.is_fake(query)
-    aten = torch.ops.aten
-    if fusable and attn_mask is None and query.dtype in _HALF and query.shape[-1] == value.shape[-1] <= MAX_FLASH_HEAD:
-        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
-    if not fusable:
-        return original(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    if attn_mask is not None:
-        attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
-    efficient = aten._scaled_dot_product_efficient_attention
-    return efficient(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[0]

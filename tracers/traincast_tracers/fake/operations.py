@@ -1,14 +1,20 @@
-"""The operations of one fake step, as they are written to the recording."""
+"""The kernels of one fake step, and the lives of the buffers that they use."""
 
 import re
+import statistics
 from collections import Counter
-from math import prod
+from collections.abc import Iterable
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from traincast_tracers.blocks import Blocks, in_backward
+from traincast_tracers.blocks import Blocks
+from traincast_tracers.fake.attention import packed_shape
+from traincast_tracers.fake.calls import Access, Buffer, Call
+from traincast_tracers.fake.regions import Regions
 from traincast_tracers.fake.values import FakeTensors, schema_of, tensors_in
 from traincast_tracers.model import Model
 from traincast_tracers.wrappers import dtype_name
@@ -17,104 +23,198 @@ _FSDP_RANGES = ("FSDP::", "FullyShardedDataParallel._")  # its copies and exchan
 _NO_KERNEL = re.compile(r"(new_)?empty\w*|_local_scalar_dense|_has_\w+|is_\w+|_assert\w+|sym_\w+")
 _ONLY_WRITES = re.compile(r"(_foreach_)?(copy_|fill_|zero_|\w+_like|new_\w+|normal_|uniform_|bernoulli_)")
 _PICKS = re.compile(r"index|index_select|gather|take|embedding|nll_loss(2d)?_forward")  # read only what they return
+_NOT_FUSED = re.compile(
+    r"(?!aten::)|.*(mm|mv)(_|$)|.*(convolution|attention|sort|topk|cumsum|histc|bincount|nonzero|rnn|lstm|_fused_"
+    r"|index_(add|put|copy)|embedding_dense_backward)"
+)
+
+
+class _Life:
+    """Kept on a storage, so that it ends when the storage does."""
+
+    __slots__ = ("buffer", "owner")
+
+    def __init__(self, owner: "Operations", buffer: Buffer) -> None:
+        self.owner, self.buffer = owner, buffer
+
+    def __del__(self) -> None:
+        self.owner.free(self.buffer)
 
 
 class Operations:
-    """`record` is FakeTensors' observer."""
+    """The observer of FakeTensors."""
 
-    def __init__(self, fakes: FakeTensors, model: Model, blocks: Blocks) -> None:
-        self.rows: list[dict[str, Any]] = []
-        self.pass_ends: list[int] = []
-        self.ready_after: dict[int, int] = {}  # for each parameter, the last row before its gradient
+    def __init__(self, fakes: FakeTensors, model: Model, blocks: Blocks, regions: Regions) -> None:
+        self.calls: list[Call] = []
         self.collectives: Counter[str] = Counter()
         self.evaluated = False
-        self._fakes, self._blocks = fakes, blocks
+        self._fakes, self._blocks, self._regions = fakes, blocks, regions
         self._weight_shapes = {tuple(each.shape) for each in (*model.parameters, *model.frozen)}
         self._weight_shapes |= {shape[::-1] for shape in self._weight_shapes if len(shape) == 2}
+        self._weight_shapes |= {(e, n, k) for e, k, n in (shape for shape in self._weight_shapes if len(shape) == 3)}
+        self._state = {id(each) for root in model.roots for each in (*root.parameters(), *root.buffers())}
         self._own = set(model.modules)
-        self._ranges: list[str] = []
+        self._ranges: list[bool] = []
         self._backward_block: int | None = None
+        self._made: list[Buffer] = []  # since the last call
 
-    def end_pass(self) -> None:
-        self.pass_ends.append(len(self.rows))
-        self._backward_block = None
+    def begin_backward(self) -> None:
+        if self._backward_block is None:
+            self._backward_block = len(self._blocks.layers) + 1
+
+    def end_backward(self) -> None:
+        if not self._blocks.in_parts:
+            self._backward_block = None
+        if self.calls:
+            self.calls[-1].ends_backward = True
+
+    def gradient_ready(self, index: int, gradient: Tensor | None) -> None:
+        if self.calls:
+            self.calls[-1].ready.append(index)
+        if gradient is not None and (life := self._life(getattr(gradient, "_local_tensor", gradient))):
+            life.buffer.is_gradient = True
+
+    def free(self, buffer: Buffer) -> None:
+        if buffer in self._made:
+            self._made.remove(buffer)
+        elif self.calls:
+            self.calls[-1].freed.append(buffer)
+
+    @property
+    def pass_ends(self) -> list[int]:
+        """A model or a loss in chunks takes several backward calls to give a typical weight one gradient."""
+        ends = [at for at, call in enumerate(self.calls, 1) if call.ends_backward]
+        spans = (self.calls[start:end] for start, end in pairwise([0, *ends]))
+        reached = Counter(index for span in spans for index in {index for call in span for index in call.ready})
+        passes = statistics.median_low(reached.values()) if reached else len(ends)
+        return ends[len(ends) // passes - 1 :: len(ends) // passes] if passes and len(ends) % passes == 0 else ends
+
+    def note_range(self, name: str | None) -> None:
+        """Enter a range of the profiler's, or with None leave the innermost."""
+        if name is None:
+            del self._ranges[-1:]
+        else:
+            self._ranges.append(name.startswith(_FSDP_RANGES))
 
     def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         schema = schema_of(func)
-        if func.namespace == "profiler":
-            if "enter" in schema.name:
-                self._ranges.append(args[0])
-            else:
-                del self._ranges[-1:]
-            return
-        if schema.moves_no_data or any(name.startswith(_FSDP_RANGES) for name in self._ranges):
+        if any(self._ranges):
             return
         if schema.is_collective:
             self.collectives[schema.name.strip("_")] += 1
             return
-        inputs, outputs, running = list(tensors_in((args, kwargs))), list(tensors_in(result)), self._fakes.modules
-        on_device = running or in_backward() or any(map(self._fakes.is_fake, inputs))
-        if not on_device or _NO_KERNEL.fullmatch(schema.name) or not (inputs or outputs):
+        inputs, outputs, running = tensors_in((args, kwargs)), tensors_in(result), self._fakes.modules
+        backward = torch._C._current_autograd_node() is not None
+        if not (running or backward or any(map(self._fakes.is_fake, inputs))):
+            return
+        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
+        written = tensors_in([given.get(name) for name in schema.written]) if schema.written else []
+        results = written + [each for each in outputs if not any(each is one for one in written)]
+        read, wrote = _moved(schema.name, inputs, len(written), results)
+        reads = self._accesses(read)
+        of_weights = all(each.buffer.fixed for each in reads) or (backward and not torch.is_grad_enabled())
+        for tensor in results[len(written) :]:
+            self._adopt(tensor, of_weights=of_weights)
+        if _launches_nothing(schema.name) or not (inputs or outputs):
             return
         self.evaluated |= bool(running) and running[0] in self._own and not running[0].training
-        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
-        arguments = [given.get(name) for name in schema.arguments]
-        written = list(tensors_in([given.get(name) for name in schema.written]))
-        moved = _moved(schema.name, inputs, written, outputs)
-        weights = sum(_bytes(each) for each in moved if tuple(each.shape) in self._weight_shapes)
-        self.rows.append(
-            {
-                "name": f"{func.namespace}::{schema.name}",
-                "backward": in_backward(),
-                "block": self._block(),
-                "shapes": [_shapes(each) for each in arguments],
-                "dtypes": [_dtype(each) for each in arguments],
-                "scalars": [_scalar(each) for each in arguments],
-                "bytes": sum(map(_bytes, moved)) - weights,
-                "fixed_bytes": weights,
-            }
-        )
+        row = _arguments([given.get(name) for name in schema.arguments])
+        if schema.name.startswith("_varlen_attn"):
+            row["attention"] = packed_shape(given, self._fakes, backward="backward" in schema.name)
+        self._add(f"{func.namespace}::{schema.name}", row, reads, self._accesses(wrote))
 
-    def _block(self) -> int:
-        """Backward never returns to a later block, though a recomputed layer's nodes are newer than the head's."""
+    def record_kernel(self, name: str, tensors: list[Tensor], **more: Any) -> None:
+        """Record a kernel from outside torch's dispatcher. Which tensors it writes is not known."""
+        self._add(name, _arguments(tensors) | more, self._accesses({id(each): each for each in tensors}.values()), [])
+
+    def _add(self, name: str, row: dict[str, Any], reads: list[Access], writes: list[Access]) -> None:
         node = torch._C._current_autograd_node()
-        if node is None:
+        number = None if node is None else node._sequence_nr()
+        row = {"name": name, "backward": node is not None, "block": self._block(number)} | row
+        compiled = self._regions.compiled.holds(number)
+        call = Call(row, reads, writes, self._made, fusable=compiled and _is_fusable(name))
+        call.launch = "graph" if self._regions.graphed.holds(number) else "compiled" if compiled else "eager"
+        call.differentiates = node is not None and not torch.is_grad_enabled()
+        self.calls.append(call)
+        self._made = []
+
+    def _life(self, tensor: Tensor) -> _Life | None:
+        life = getattr(tensor.untyped_storage(), "_life", None) if tensor.layout == torch.strided else None
+        return life if life and life.owner is self else None
+
+    def _follow(self, tensor: Tensor, *, fixed: bool) -> _Life:
+        storage = tensor.untyped_storage()
+        life = vars(storage)["_life"] = _Life(self, Buffer(storage.nbytes(), fixed))
+        return life
+
+    def _adopt(self, tensor: Tensor, *, of_weights: bool) -> None:
+        """An activation may have a weight's shape, so that alone does not make a result fixed."""
+        if tensor.layout == torch.strided and not self._life(tensor):
+            fixed = of_weights and tuple(tensor.shape) in self._weight_shapes
+            self._made.append(self._follow(tensor, fixed=fixed).buffer)
+
+    def _accesses(self, tensors: Iterable[Tensor]) -> list[Access]:
+        accesses = []
+        for tensor in tensors:
+            if tensor.layout != torch.strided:
+                continue
+            if not (life := self._life(tensor)):
+                whole = tensor if tensor._base is None else tensor._base
+                shaped = not self._weight_shapes.isdisjoint([tuple(tensor.shape), tuple(whole.shape)])
+                life = self._follow(tensor, fixed=shaped or id(whole) in self._state)
+                if not life.buffer.fixed and self._fakes.modules:
+                    self._made.append(life.buffer)  # the batch
+            accesses.append(Access(life.buffer, _bytes(tensor)))
+        return accesses
+
+    def _block(self, node_number: int | None) -> int:
+        """Backward never returns to a later block, though a recomputed layer's nodes are newer than the head's."""
+        if node_number is None:
             return self._blocks.running if self._backward_block is None else self._backward_block
-        block = self._blocks.block_of(node._sequence_nr())
+        block = self._blocks.block_of(node_number)
         self._backward_block = block if self._backward_block is None else min(block, self._backward_block)
         return self._backward_block
 
 
-def _moved(name: str, inputs: list[Tensor], written: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-    """Return each tensor once for every time that the kernel reads or writes all of it."""
-    results = written + [each for each in outputs if not any(each is one for one in written)]
-    if _ONLY_WRITES.fullmatch(name):
-        return (inputs[len(written) :] if "copy" in name else []) + results
+@cache
+def _is_fusable(name: str) -> bool:
+    return not _NOT_FUSED.match(name)
+
+
+@cache
+def _launches_nothing(name: str) -> bool:
+    return bool(_NO_KERNEL.fullmatch(name))
+
+
+def _moved(name: str, inputs: list[Tensor], written: int, results: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the tensors that the kernel reads in full, and those that it writes. So many `results` are arguments."""
+    if _ONLY_WRITES.fullmatch(name) or _launches_nothing(name):
+        return inputs[written:] if "copy" in name else [], results
     if _PICKS.fullmatch(name):
-        return inputs[1:] + results * 2
+        return inputs[1:], results * 2
     if name.startswith("nll_loss"):  # backward needs only its input's shape
-        return results
-    if name.startswith("_fused_"):  # an optimiser may write its gradients, but only to unscale them
-        return inputs + results[len(results) // 4 :]
-    return inputs + results
+        return [], results
+    if name.startswith("_fused_") and written:  # an optimiser may write its gradients, but only to unscale them
+        return inputs, results[len(results) // 4 :]
+    return inputs, results
 
 
 def _bytes(tensor: Tensor) -> int:
     """A broadcast dimension is read once."""
-    if tensor.layout != torch.strided:
-        return 0
-    return prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step) * tensor.element_size()
+    elements = tensor.numel()
+    if 0 in (strides := tensor.stride()) and elements:
+        for size, step in zip(tensor.shape, strides, strict=True):
+            elements //= 1 if step else size
+    return elements * tensor.element_size()
 
 
-def _shapes(value: object) -> list[Any]:
-    return list(value.shape) if isinstance(value, Tensor) else [list(each.shape) for each in tensors_in(value)][:1]
-
-
-def _dtype(value: object) -> str:
-    return next((dtype_name(each.dtype) or "" for each in tensors_in(value)), "")
-
-
-def _scalar(value: object) -> str:
-    """Return whole numbers and flags, which describe an operation; a learning rate, say, is the user's own."""
-    items = value if isinstance(value, list | tuple) else [value]
-    return str(value) if items and all(isinstance(item, int) for item in items) else ""
+def _arguments(values: Iterable[object]) -> dict[str, Any]:
+    """Whole numbers and flags describe an operation; a learning rate, say, is the user's own."""
+    shapes, dtypes, scalars = [], [], []
+    for value in values:
+        first = tensors_in(value)[:1] if isinstance(value, Tensor | list | tuple) else []
+        shapes.append(list(value.shape) if isinstance(value, Tensor) else [list(each.shape) for each in first])
+        dtypes.append(dtype_name(first[0].dtype) if first else "")
+        items = value if isinstance(value, list | tuple) else [value]
+        scalars.append(str(value) if items and all(isinstance(item, int) for item in items) else "")
+    return {"shapes": shapes, "dtypes": dtypes, "scalars": scalars}

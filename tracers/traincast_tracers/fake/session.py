@@ -7,32 +7,31 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any
-
-import torch
 
 from traincast_tracers.errors import UsageError, describe, say
 from traincast_tracers.fake.callers import running_line
+from traincast_tracers.fake.card import properties_of
 from traincast_tracers.fake.cuda import CudaAsCpu, pretend_gpu
 from traincast_tracers.fake.distributed import pretend_group
 from traincast_tracers.fake.downloads import needs_network
 from traincast_tracers.fake.kernels import choose_as_on_gpu
 from traincast_tracers.fake.recorder import FakeRecorder
+from traincast_tracers.fake.regions import Regions
 from traincast_tracers.fake.saving import Saves
+from traincast_tracers.fake.triton_kernels import pretend_triton
 from traincast_tracers.fake.values import FakeTensors, NeedsValues
 from traincast_tracers.inject import requested_settings
 from traincast_tracers.patches import Patches
 from traincast_tracers.script import ScriptWatch, armed
 from traincast_tracers.settings import Settings
 
-_COMPILED = "The script calls torch.compile, but its operations are priced unfused: a compiled step is faster."
 _OTHER_WAY = "use the context manager traincast_tracers.FakeTracer, which needs only the model and one batch"
 
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        self.fakes = FakeTensors()
-        self.recorder = FakeRecorder(settings, self.fakes)
+        self.fakes, self._regions, self._card = FakeTensors(), Regions(), properties_of(settings.gpu)
+        self.recorder = FakeRecorder(settings, self.fakes, self._regions, self._card)
         self._saves = Saves(self.fakes, walled=settings.walled, may_end=self._may_end)
         self._stack = contextlib.ExitStack()
 
@@ -41,11 +40,11 @@ class Session:
         self._stack.callback(patches.undo)
         self._saves.install(patches)
         self.fakes.install(patches)
-        pretend_gpu(patches, mode)
+        pretend_gpu(patches, mode, self._card, self._regions.expect_capture)
+        pretend_triton(patches, self.fakes, self._card)
         choose_as_on_gpu(patches, self.fakes, self._stack)
         pretend_group(patches)
-        patches.put(torch, "compile", self._compile)
-        patches.put(torch.nn.Module, "compile", self._compile)
+        self._regions.install(patches)
         ScriptWatch(self.recorder).install()
         self._stack.enter_context(mode)
         self._stack.enter_context(self.fakes)
@@ -53,15 +52,6 @@ class Session:
     def _may_end(self) -> bool:
         """Tell whether this is a FakeTracer's block that has nothing left to record."""
         return bool(self.recorder.recording) and not self.recorder.settings.stop
-
-    @property
-    def _compile(self) -> Callable[..., Any]:
-        def leave_as_it_is(model: Any = None, **_: Any) -> Any:
-            if self.fakes.any_made and _COMPILED not in self.recorder.notes:
-                self.recorder.notes.append(_COMPILED)
-            return leave_as_it_is if model is None else model
-
-        return leave_as_it_is
 
     def _finish(self, why: str) -> None:
         """Write the recording."""

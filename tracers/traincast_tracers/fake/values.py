@@ -2,15 +2,16 @@
 
 Everything else stays real, so samplers, tokenisers and masks behave as they always do. A fake tensor is an ordinary
 CPU tensor over pages that are never touched and so take no memory; libraries need know nothing of it. An operation on
-one is not run: its result's shape comes from torch's meta kernel.
+one is not run: its result's shape comes from torch's meta kernel. Only the places that a model picks by value, as a
+router picks experts, are real again: they are spread evenly.
 """
 
 import mmap
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,9 +22,16 @@ from traincast_tracers.blocks import in_backward
 from traincast_tracers.fake.callers import running_line
 from traincast_tracers.patches import Patches
 
+if TYPE_CHECKING:
+    from traincast_tracers.fake.operations import Operations
+
 LARGE_BYTES = 2**25  # a new floating-point tensor of this size is fake from the start
 SMALL_BYTES = 2**12  # a fake tensor below this gets real memory
 MAX_METRIC_ELEMENTS = 2**22  # outside the model, so small an operation of unknown shape runs on stand-in values
+MAX_CHOICES = 2**22  # the most places that are picked for real
+MAX_CONSTANT_BYTES = 2**24  # a router's table of zeros is real up to this size, though it is shaped like a fake tensor
+_CHOOSERS = ("topk", "max", "min", "argmax", "argmin", "sort", "argsort", "multinomial")
+_CONSTANTS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE
 _VALUE_SHAPED = ("repeat_interleave", "_pack_padded_sequence", "_ctc_loss")  # beside those that torch tags so
 
@@ -81,12 +89,34 @@ def schema_of(operator: Any) -> Schema:
     )
 
 
-def tensors_in(value: object) -> Iterator[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+        return [value]
+    found = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            found += tensors_in(item)
+    return found
+
+
+def _key(value: Any) -> Any:
+    """Return what of an argument decides a result's layout, in a form that can be hashed."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_key, value))
+    return (type(value), value) if isinstance(value, (int, float)) else str(value)
+
+
+def _mark(tensor: Tensor, name: str) -> Any:
+    return getattr(tensor.untyped_storage(), name, None) if tensor.layout == torch.strided else None
+
+
+def _set_mark(tensor: Tensor, name: str, value: object) -> None:
+    if tensor.layout == torch.strided:
+        vars(tensor.untyped_storage())[name] = value
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -103,12 +133,13 @@ def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 class FakeTensors(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.observer: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None] | None = None
+        self.observer: Operations | None = None
         self.any_made = False
         self.modules: list[Module] = []  # whose forward is running, the outermost first
-        self.reads: dict[str, None] = {}  # lines inside the model that were given a stand-in value
+        self.reads: dict[str, Module] = {}  # lines inside the model that were given a stand-in value, and their modules
+        self.routers: dict[str, None] = {}  # lines whose evenly spread choices decided what work was done
         self._token = object()
-        self._shapes: dict[str, Any] = {}
+        self._shapes: dict[Any, Any] = {}
 
     def install(self, patches: Patches) -> None:
         create = Parameter.__new__
@@ -145,6 +176,24 @@ class FakeTensors(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             return self._has_storage(tensor) and self.is_fake_storage(tensor.untyped_storage())
 
+    def like(self, tensor: Tensor) -> Tensor:
+        """Return the tensor, or a fake one in its place if it is real and large, so that nothing is computed on it."""
+        if tensor.requires_grad or self.is_fake(tensor) or tensor.numel() < SMALL_BYTES:
+            return tensor
+        with torch._C._DisableTorchDispatch():
+            return self._allocate(Layout.of(tensor))
+
+    def run_kernel(self, name: str, tensors: list[Tensor], **more: Any) -> None:
+        """Pretend to run a kernel that torch does not know. It may write any tensor but a real one of whole numbers."""
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for tensor in tensors:
+                if not self.is_fake(tensor) and _mark(tensor, "_blank"):
+                    tensor.detach().fill_(int(tensor.is_floating_point()))
+                if tensor.is_floating_point() or _mark(tensor, "_blank"):
+                    self._make_fake(tensor)
+            if self.observer:
+                self.observer.record_kernel(name, tensors, **more)
+
     def is_fake_storage(self, storage: Any) -> bool:
         return getattr(storage, "_fake", None) is self._token
 
@@ -165,7 +214,7 @@ class FakeTensors(TorchDispatchMode):
         return tensor
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, schema = kwargs or {}, schema_of(func)
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # torch's own, with which DTensor plans
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -175,18 +224,24 @@ class FakeTensors(TorchDispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         with torch._C.DisableTorchFunction():
+            if schema.moves_no_data:
+                return args[0] if schema.name == "wait_tensor" else func(*args, **kwargs)
+            if func.namespace == "profiler":
+                if self.observer:
+                    self.observer.note_range(args[0] if "enter" in schema.name else None)
+                return func(*args, **kwargs)
             result = self._run(func, args, kwargs)
             if self.observer:
-                self.observer(func, args, kwargs, result)
+                self.observer.record(func, args, kwargs, result)
             return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        schema, inputs = schema_of(func), list(tensors_in((args, kwargs)))
-        if schema.moves_no_data or func.namespace == "profiler":
-            return args[0] if schema.name == "wait_tensor" else func(*args, **kwargs)
+        schema, inputs = schema_of(func), tensors_in((args, kwargs))
+        if schema.shaped_by_values or schema.name in ("_local_scalar_dense", "_grouped_mm"):
+            self.note_use(inputs)
         if not any(map(self.is_fake, inputs)):
             large = schema.is_factory and not schema.written and self._is_large(func, args, kwargs)
-            return self._pretend(func, args, kwargs) if large else func(*args, **kwargs)
+            return self._pretend(func, args, kwargs) if large else self._for_real(func, args, kwargs, inputs)
         if any(each.is_meta for each in inputs) or kwargs.get("device") == torch.device("meta"):
             return func(*_mapped(args, Tensor, lambda each: Layout.of(each).on_meta()), **kwargs)
         if schema.name == "_local_scalar_dense":
@@ -198,13 +253,51 @@ class FakeTensors(TorchDispatchMode):
             return self._collective(func, args, kwargs)
         if schema.shaped_by_values:
             return self._shaped_by_values(func, args, kwargs, inputs)
+        if self.modules and schema.name in _CHOOSERS and args[0].is_floating_point():
+            return self._chosen(func, args, kwargs)
+        if self.modules and schema.name in _CONSTANTS and self._infer(func, args, kwargs).bytes <= MAX_CONSTANT_BYTES:
+            return func(*args, **kwargs)
         if all(each.numel() <= 1 for each in inputs) and not (schema.is_factory or schema.is_collective):
             return self._on_stand_ins(func, args, kwargs)  # so that a loss is finite, and its exponential too
         return self._pretend(func, args, kwargs)
 
+    def _for_real(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        result = func(*args, **kwargs)
+        router = next(filter(None, (_mark(each, "_router") for each in inputs)), None) if self.modules else None
+        for tensor in tensors_in(result):
+            _set_mark(tensor, "_blank", "empty" in schema_of(func).name)
+            if router:
+                _set_mark(tensor, "_router", router)
+        return result
+
+    def _chosen(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Give the rows of a table of scores each of its columns in turn."""
+        result, schema = self._pretend(func, args, kwargs), schema_of(func)
+        given, scores, places = (
+            dict(zip(schema.arguments, args, strict=False)) | kwargs,
+            args[0],
+            tensors_in(result)[-1],
+        )
+        dim = given.get("dim", None if schema.name in ("argmax", "argmin") else -1)
+        if places.is_floating_point() or dim is None or schema.written or not 0 < places.numel() <= MAX_CHOICES:
+            return result
+        options = scores.shape[dim] if scores.dim() else 1
+        picks = places.shape[dim] if places.dim() == scores.dim() > 0 else 1
+        turns = torch.arange(places.numel() // picks)[:, None] * (picks if picks < options else 1)
+        even = (turns + torch.arange(picks)) % options
+        even = even.view(places.movedim(dim, -1).shape).movedim(-1, dim) if picks > 1 else even.view(places.shape)
+        _set_mark(even := even.contiguous(), "_router", running_line(paths=False))
+        return even if isinstance(result, Tensor) else (result[0], even)
+
     def note_read(self) -> None:
         if self.modules and self.observer:
-            self.reads.setdefault(running_line(paths=False))
+            self.reads.setdefault(running_line(paths=False), self.modules[-1])
+
+    def note_use(self, tensors: list[Tensor]) -> None:
+        """Call where the values of these tensors decide what work is done."""
+        with torch._C.DisableTorchFunction():
+            lines = [_mark(each, "_router") for each in tensors if self._has_storage(each) and not self.is_fake(each)]
+        self.routers |= dict.fromkeys(filter(None, lines))
 
     def _is_large(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         if any(each.is_meta for each in tensors_in(args)) and not kwargs.get("device"):
@@ -219,8 +312,8 @@ class FakeTensors(TorchDispatchMode):
 
     def _infer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the result with a Layout for each tensor. Layers repeat, so answers are kept."""
-        given = _mapped((args, {k: v for k, v in kwargs.items() if k != "generator"}), Tensor, Layout.of)
-        if (key := repr((func, given))) not in self._shapes:
+        if (key := (func, _key(args), _key(tuple(kwargs.items())))) not in self._shapes:
+            given = _mapped((args, {k: v for k, v in kwargs.items() if k != "generator"}), Tensor, Layout.of)
             positional, named = _mapped(given, Layout, Layout.on_meta)
             if "generator" in kwargs:
                 named["generator"] = None

@@ -4,18 +4,19 @@ Convolutions have no model by shape, so a network made of them is scaled as the 
 to that one's published step time.
 """
 
-from collections import Counter
 from math import log
 
 from msgspec.structs import replace
 
 from traincast.config.choices import Precision
 from traincast.devices.device import Device
-from traincast.devices.op import ELEMENT_BYTES
+from traincast.devices.op import ELEMENT_BYTES, Op
 from traincast.devices.roofline import SMALL_LAUNCH_S
 from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload, recorded
+from traincast.workloads.from_fake.recording import FakeCall
 from traincast.workloads.from_fake.step import FakeStep
 from traincast.workloads.retarget import project
+from traincast.workloads.transformer import COMPILED_LAUNCH_SHARE
 from traincast.workloads.workload import Workload
 
 _SMALL_KINDS = ("elementwise", "copy", "other")
@@ -34,35 +35,34 @@ def fake_workload(
     settings = (batch or bare.batch, image_size or bare.image_size, precision or bare.precision)
     workload = project(bare, device, settings, "Recorded on fake tensors")
     if workload.precision == bare.precision:
-        workload = _with_casts_unscaled(workload, step)
+        workload = _with_fixed_memory_unscaled(workload, step)
     if _flops(bare, "conv") > _flops(bare, "matmul") + _flops(bare, "attention"):
         return _scaled_as_nearest_cnn(workload, bare, device)
-    ops = [
-        replace(op, launch_s=min(op.launch_s, SMALL_LAUNCH_S)) if op.kind in _SMALL_KINDS else op for op in workload.ops
-    ]
+    ops = [replace(op, launch_s=_launch_s(op, call)) for op, call in zip(workload.ops, step.calls, strict=True)]
     workload = replace(workload, ops=tuple(ops))
     return workload.noted(_HOST_BOUND) if sum(op.launch_s for op in ops) > workload.compute_s else workload
 
 
-def _with_casts_unscaled(workload: Workload, step: FakeStep) -> Workload:
-    """Autocast saves a 16-bit copy of each fp32 weight for backward, and those do not grow with the batch."""
-    bare = step.workload
-    if not (bare.activation_bytes and workload.activation_bytes) or step.facts.param_dtype:
+def _launch_s(op: Op, call: FakeCall) -> float:
+    eager_s = min(op.launch_s, SMALL_LAUNCH_S) if op.kind in _SMALL_KINDS else op.launch_s
+    return {"eager": eager_s, "compiled": op.launch_s * COMPILED_LAUNCH_SHARE, "graph": 0.0}[call.launch]
+
+
+def _with_fixed_memory_unscaled(workload: Workload, step: FakeStep) -> Workload:
+    """Take the growth with the batch back out of the tensors that are shaped like weights."""
+    if not (step.workload.activation_bytes and workload.activation_bytes):
         return workload
-    casts: Counter[int] = Counter()
-    for call in step.calls:
-        if call.name == "aten::_to_copy" and not call.backward and call.dtypes[:1] == ("float32",):
-            casts[call.block] += round(call.fixed_bytes / 3)  # it reads four bytes and writes two
-    growth = workload.activation_bytes / bare.activation_bytes
-
-    def scaled(recorded_bytes: float, cast_bytes: float) -> float:
-        return recorded_bytes * growth - min(cast_bytes, recorded_bytes) * (growth - 1)
-
+    excess = workload.activation_bytes / step.workload.activation_bytes - 1
     blocks = tuple(
-        replace(block, activation_bytes=scaled(before.activation_bytes, casts[at]))
-        for at, (before, block) in enumerate(zip(bare.blocks, workload.blocks, strict=True))
+        replace(
+            block,
+            activation_bytes=max(0.0, block.activation_bytes - memory.fixed_saved * excess),
+            working_bytes=max(0.0, block.working_bytes - memory.fixed_working * excess),
+        )
+        for block, memory in zip(workload.blocks, step.memory, strict=False)
     )
-    return replace(workload, blocks=blocks, activation_bytes=scaled(bare.activation_bytes, casts.total()))
+    fixed = sum(memory.fixed_saved for memory in step.memory)
+    return replace(workload, blocks=blocks, activation_bytes=max(0.0, workload.activation_bytes - fixed * excess))
 
 
 def _flops(workload: Workload, kind: str) -> float:

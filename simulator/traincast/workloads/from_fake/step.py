@@ -9,11 +9,12 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from traincast.config.choices import Precision
-from traincast.devices.op import Op, StepPhase
+from traincast.devices.op import ATTENTION_BACKWARD_RATIO, Op, StepPhase
 from traincast.devices.roofline import ARITHMETIC
 from traincast.errors import InputError
 from traincast.traces.facts import Facts
-from traincast.workloads.from_fake.recording import FakeCall, FakeRecording, read_recording
+from traincast.workloads.from_fake.recording import BlockMemory, FakeCall, FakeRecording, read_recording
+from traincast.workloads.from_trace.model_size import model_size
 from traincast.workloads.from_trace.operator_costs import Shape, cost_of, kind_of
 from traincast.workloads.workload import Block, Gradient, Provenance, Traced, Workload
 
@@ -25,7 +26,7 @@ _BY_RULE = (*ARITHMETIC, "norm", "pool", "embedding")  # the kernels of other ki
 class FakeStep:
     workload: Workload
     calls: Sequence[FakeCall]  # one for each operation
-    facts: Facts
+    memory: Sequence[BlockMemory]  # one for each block, or one in all
 
 
 def read_step(path: Path) -> FakeStep:
@@ -45,6 +46,8 @@ def read_step(path: Path) -> FakeStep:
     ops = [_op(call, _phase(call, at >= end), shapes, facts) for at, call in enumerate(calls)]
     ready = sorted(zip(recording.ready_after, range(len(facts.gradient_order)), facts.gradient_order, strict=True))
     gradients = [(facts.parameters[index], max(0, at - start)) for at, _, index in ready]
+    blocks = _blocks(recording, calls[:end]) if passes == len(ends) else ()
+    batch = facts.batch and max(1, facts.batch // passes)
     workload = Workload(
         facts.model or path.absolute().parent.name,
         "cpu",
@@ -52,18 +55,19 @@ def read_step(path: Path) -> FakeStep:
         tuple(Gradient(one.bytes, at, one.name, one.dtype) for one, at in gradients),
         Provenance("projected", "", (*recording.notes, *_notes(facts, ops))),
         buffer_bytes=facts.buffer_bytes,
-        batch=facts.batch and max(1, facts.batch // passes),
+        batch=batch,
         image_size=facts.image_size,
         precision=facts.precision,
-        activation_bytes=facts.activation_bytes,
+        activation_bytes=sum(block.saved for block in recording.memory),
         optimizer_bytes=facts.optimizer_bytes,
         traced=Traced(bucket_bytes=facts.bucket_bytes and min(facts.bucket_bytes, 2**31)),
-        blocks=_blocks(facts, calls[:end]) if passes == len(ends) else (),
+        blocks=blocks,
         parameter_bytes=sum(parameter.bytes for parameter in facts.parameters),
         frozen_bytes=facts.frozen_bytes,
+        model=model_size(facts, ops, batch),
         defaults=tuple(_settings(facts, passes).items()),
     )
-    return FakeStep(workload, calls, facts)
+    return FakeStep(workload, calls, recording.memory)
 
 
 def _passes_are_alike(recording: FakeRecording) -> bool:
@@ -89,10 +93,14 @@ def _op(call: FakeCall, phase: StepPhase, weight_shapes: frozenset[Shape], facts
     if phase == "optimizer":  # the simulation shards the update, so a shard's is made whole
         traffic = (call.bytes + call.fixed_bytes) * (facts.shard_ranks or 1)
         return Op(call.name, phase, "elementwise", 0.0, flops=0.0, bytes=0.0, fixed_bytes=traffic)
+    if call.attention:
+        attention = replace(call.attention, precision=_precision_of(call, facts))
+        flops = attention.forward_flops * (ATTENTION_BACKWARD_RATIO if attention.backward else 1)
+        return Op(call.name, phase, "attention", 0.0, flops=flops, bytes=call.bytes, shape=attention)
     if kind in _BY_RULE and (cost := cost_of(call.name, call.shapes, call.dtypes, call.scalars, weight_shapes)):
         shape = cost.shape and replace(cost.shape, precision=_precision_of(call, facts))
         return Op(call.name, phase, kind, 0.0, 0.0, False, cost.flops, cost.bytes, cost.fixed_bytes, shape)
-    known = kind not in ARITHMETIC and call.name.startswith("aten::")
+    known = kind not in ARITHMETIC and call.name.startswith(("aten::", "inductor::"))
     return Op(call.name, phase, kind, 0.0, flops=0.0 if known else None, bytes=call.bytes, fixed_bytes=call.fixed_bytes)
 
 
@@ -101,8 +109,9 @@ def _precision_of(call: FakeCall, facts: Facts) -> Precision:
     return half.get(next(iter(call.dtypes), ""), "tf32" if facts.precisions.get("matmul") == "tf32" else "fp32")
 
 
-def _blocks(facts: Facts, calls: Sequence[FakeCall]) -> tuple[Block, ...]:
+def _blocks(recording: FakeRecording, calls: Sequence[FakeCall]) -> tuple[Block, ...]:
     """The seed of backward is made after the head has ended, so forward's blocks are taken never to go back."""
+    facts = recording.facts
     turn = next((at for at, call in enumerate(calls) if call.backward), len(calls))
     forward = list(accumulate((call.block for call in calls[:turn]), max))
     backward = [-call.block for call in calls[turn:]]
@@ -112,9 +121,9 @@ def _blocks(facts: Facts, calls: Sequence[FakeCall]) -> tuple[Block, ...]:
         Block(
             forward=(bisect_left(forward, number), bisect_right(forward, number)),
             backward=(turn + bisect_left(backward, -number), turn + bisect_right(backward, -number)),
-            **asdict(block),
+            **asdict(block) | {"activation_bytes": memory.saved, "working_bytes": memory.working},
         )
-        for number, block in enumerate(facts.blocks)
+        for number, (block, memory) in enumerate(zip(facts.blocks, recording.memory, strict=True))
     )
 
 
@@ -132,10 +141,7 @@ def _settings(facts: Facts, passes: int) -> dict[str, bool | int | float | str]:
 
 
 def _notes(facts: Facts, ops: Sequence[Op]) -> list[str]:
-    notes = [
-        "A fake recording has no input pipeline, and no host time but that of launching its kernels. Its memory leaves "
-        "out a running layer's temporaries, which for a large vocabulary's loss are gigabytes."
-    ]
+    notes = ["A fake recording has no input pipeline, and no host time but that of launching its kernels."]
     if unknown := sorted({op.name for op in ops if op.flops is None}):
         notes.append(f"The arithmetic of {', '.join(unknown)} is not known, so only the memory traffic is counted.")
     if facts.find_unused_parameters:

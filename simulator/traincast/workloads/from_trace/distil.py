@@ -17,6 +17,7 @@ from traincast.workloads.from_trace import overheads
 from traincast.workloads.from_trace.blocks import find_blocks
 from traincast.workloads.from_trace.delays import pipeline_bubble, start_delays
 from traincast.workloads.from_trace.gradients import find_gradients
+from traincast.workloads.from_trace.model_size import model_size
 from traincast.workloads.from_trace.ops import build_ops, image_batch, precision_of
 from traincast.workloads.from_trace.passes import Passes, find_passes
 from traincast.workloads.from_trace.renumber import renumbered
@@ -27,7 +28,7 @@ from traincast.workloads.from_trace.stalls import stall_notes, with_gaps_apart
 from traincast.workloads.from_trace.steady_step import MAX_RANKS, SteadyStep, how_traced, steady_step, with_fetch
 from traincast.workloads.from_trace.timeline import TracedTimeline
 from traincast.workloads.from_trace.traced_mesh import TracedMesh, find_mesh
-from traincast.workloads.workload import UNNAMED_GPU, Exchange, Provenance, Workload
+from traincast.workloads.workload import UNNAMED_GPU, Exchange, Provenance, Sharding, Workload
 
 UNEXPLAINED = 0.05  # the share of a step in unexplained gaps from which they are worth a note
 HOST_BOUND = 0.1  # likewise for the share in which the device waited for a host that the profiler may have slowed
@@ -115,6 +116,7 @@ def _whole_step(
         parameter_bytes=sum(one.bytes for one in facts.parameters) if facts and facts.parameters else None,
         frozen_bytes=facts.frozen_bytes if facts else 0,
         sharding=mesh.sharding,
+        model=model_size(facts, ops, batch) if mesh.sharding == Sharding() else None,
     )
 
 

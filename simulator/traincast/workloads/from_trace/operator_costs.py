@@ -234,9 +234,11 @@ def _product(call: _Call) -> Cost | None:
         return replace(cost, shape=_product_shape(prod(left.shape[:-1]), left.shape[-1], weight.shape[0], 1, 1))
     if not re.search(r"mm|mv|matmul", call.name):
         return None
+    if "grouped" in call.name and (cost := _grouped_product(call)):
+        return cost
     first = 1 if "add" in call.name else 0
     left, right = call.tensor(first), call.tensor(first + 1)
-    shared_out = "grouped" in call.name and len(left.shape) != len(right.shape)  # each row meets one expert's matrix
+    shared_out = "grouped" in call.name and len(left.shape) != len(right.shape)
     stack = () if shared_out else max(left.shape[:-2], right.shape[:-2], key=prod)
     output = left.shaped(*stack, *left.shape[-2:-1], *right.shape[1:][-1:])
     matrices = [left, right, output]
@@ -248,6 +250,23 @@ def _product(call: _Call) -> Cost | None:
     if min(len(left.shape), len(right.shape)) > 1 and "grouped" not in call.name and "scaled" not in call.name:
         shape = _product_shape(left.shape[-2], left.shape[-1], right.shape[-1], prod(stack), weight_at)
     return Cost(2.0 * output.elements * left.shape[-1], float(sum(sizes) - fixed), float(fixed), shape)
+
+
+def _grouped_product(call: _Call) -> Cost | None:
+    """Rows that are shared evenly among experts: each meets one expert's matrix, or adds to that one's gradient."""
+    left, right = call.tensor(0), call.tensor(1)
+    offsets = next((tensor for tensor in call.tensors()[2:] if len(tensor.shape) == 1), None)
+    if len(left.shape) != 2 or not (left.elements and right.elements) or (len(right.shape) == 2 and not offsets):
+        return None
+    (m, k), n = left.shape, right.shape[-1]
+    if len(right.shape) == 3:
+        experts, moved, weight = right.shape[0], [left, left.shaped(m, n)], right
+        shape = Product(-(-m // experts), k, n, experts)
+    else:
+        assert offsets
+        experts, moved, weight = offsets.elements, [left, right], left.shaped(offsets.elements, m, n)
+        shape = Product(m, -(-k // experts), n, experts, "k")
+    return replace(call.cost(2 * m * k * n, moved, [weight]), shape=None if "scaled" in call.name else shape)
 
 
 def _product_shape(m: int, k: int, n: int, batch: int, weight_at: int | None) -> Product | None:
