@@ -26,12 +26,12 @@ def layout_name(job: Job) -> str:
     if job.pipeline.stages > 1:
         schedule = settings.schedule
         parts.append(f"pp {mesh.pp} ({schedule}{f' x{virtual}' if virtual > 1 and schedule != 'zb-v' else ''})")
-    sharding = str(settings.strategy)
+    sharding, counted = str(settings.strategy), job.workload.model and not job.workload.model.recorded
     if settings.strategy == "fsdp":
         sharding = f"ZeRO-{settings.zero_stage}" + (f" over {settings.shard_gpus} GPUs" if settings.shard_gpus else "")
-    elif settings.strategy == "ddp" and settings.bucket_size and not job.workload.model:
+    elif settings.strategy == "ddp" and settings.bucket_size and not counted:
         sharding += f", buckets of {settings.bucket_size / 2**20:.0f} MiB"
-    if not parts and not job.workload.model:
+    if not parts and not counted:
         return f"{sharding}, batch {job.workload.batch}" if job.ranks > 1 else f"batch {job.workload.batch}"
     if mesh.stride("dp").size > 1:
         parts.append(f"dp {mesh.dp:,} ({sharding})")

@@ -152,7 +152,7 @@ def basis_of(job: Job, measured: Iterable[str] = ()) -> Basis:
 def residuals_of(job: Job, priors: Priors, run: str, lost_share: float) -> dict[str, tuple[str, float]]:
     """Return each residual's figure and scale, by key. `run` tells the job from others of its size."""
     scales, allocation = priors.residuals, job.allocation
-    host = {"host's launches": ("", HOST_RESIDUAL * _host_bound_share(job))} if job.workload.model else {}
+    host = {"host's launches": ("", HOST_RESIDUAL * _host_bound_share(job))} if _is_counted(job) else {}
     if job.ranks == 1:
         return host
     medium = allocation.cluster.nic_link.transport if allocation.node_count > 1 else "node"
@@ -195,7 +195,11 @@ def _host_bound_share(job: Job) -> float:
 
 def _framework_known(job: Job) -> bool:
     """Whether it is a split or sharded language model, whose stated error was measured on whole clusters."""
-    return bool(job.workload.model) and (job.mesh.dp < job.ranks or job.config.strategy == "fsdp")
+    return _is_counted(job) and (job.mesh.dp < job.ranks or job.config.strategy == "fsdp")
+
+
+def _is_counted(job: Job) -> bool:
+    return job.workload.model is not None and not job.workload.model.recorded
 
 
 def _has_servers(job: Job) -> bool:

@@ -78,7 +78,7 @@ def _step(model: Unmapped, request: str) -> FakeStep | str:
     try:
         write_files(files, marks=None)
     except InputError as error:
-        return FakeStep(step.workload.noted(f"The recording is not cached: {error}."), step.calls, step.facts)
+        return FakeStep(step.workload.noted(f"The recording is not cached: {error}."), step.calls, step.memory)
     return step
 
 
@@ -117,4 +117,4 @@ def _read(folder: Path, model: Unmapped) -> FakeStep:
         )
     if '"quantization_config": {' in model.keys:
         workload = workload.noted("The checkpoint is quantised, but its weights are counted here as if they were not.")
-    return FakeStep(workload, step.calls, step.facts)
+    return FakeStep(workload, step.calls, step.memory)

@@ -75,6 +75,7 @@ class ModelSize(Record, frozen=True):
     parameters: Whole
     sequence: AtLeastOne  # tokens in a sample
     flops: Amount  # of a sample's forward and backward passes, with nothing recomputed
+    recorded: bool = False  # from a script, and not counted from a shape as a known framework runs it
 
 
 class Sharding(Record, frozen=True):

@@ -60,6 +60,7 @@ def read_step(path: Path) -> FakeStep:
         precision=facts.precision,
         activation_bytes=sum(block.saved for block in recording.memory),
         optimizer_bytes=facts.optimizer_bytes,
+        update_bytes=recording.update_bytes and recording.update_bytes * (facts.shard_ranks or 1),
         traced=Traced(bucket_bytes=facts.bucket_bytes and min(facts.bucket_bytes, 2**31)),
         blocks=blocks,
         parameter_bytes=sum(parameter.bytes for parameter in facts.parameters),
@@ -121,7 +122,8 @@ def _blocks(recording: FakeRecording, calls: Sequence[FakeCall]) -> tuple[Block,
         Block(
             forward=(bisect_left(forward, number), bisect_right(forward, number)),
             backward=(turn + bisect_left(backward, -number), turn + bisect_right(backward, -number)),
-            **asdict(block) | {"activation_bytes": memory.saved, "working_bytes": memory.working},
+            working_bytes=memory.working,
+            **asdict(replace(block, activation_bytes=memory.saved)),
         )
         for number, (block, memory) in enumerate(zip(facts.blocks, recording.memory, strict=True))
     )

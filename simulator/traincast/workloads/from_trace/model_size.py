@@ -18,4 +18,4 @@ def model_size(facts: Facts | None, ops: Sequence[Op], batch: int | None) -> Mod
     trained = sum(prod(parameter.shape) for parameter in facts.parameters)
     forward = sum(op.flops or 0.0 for op in ops if op.phase == "forward") / batch
     passes = 2 if facts.frozen_parameters > trained else 3
-    return ModelSize(trained + facts.frozen_parameters, facts.sequence, forward * passes)
+    return ModelSize(trained + facts.frozen_parameters, facts.sequence, forward * passes, recorded=True)

@@ -234,8 +234,8 @@ def _product(call: _Call) -> Cost | None:
         return replace(cost, shape=_product_shape(prod(left.shape[:-1]), left.shape[-1], weight.shape[0], 1, 1))
     if not re.search(r"mm|mv|matmul", call.name):
         return None
-    if "grouped" in call.name and (cost := _grouped_product(call)):
-        return cost
+    if "grouped" in call.name and (grouped := _grouped_product(call)):
+        return grouped
     first = 1 if "add" in call.name else 0
     left, right = call.tensor(first), call.tensor(first + 1)
     shared_out = "grouped" in call.name and len(left.shape) != len(right.shape)
