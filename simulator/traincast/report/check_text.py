@@ -87,5 +87,7 @@ def notes(checked: CheckedRun) -> Iterator[str]:
     if held and abs(held - 1) > 2 * NOTABLE:
         doubt = "recomputation, the batch or the sequence may differ from what was read"
         yield f"The run held {abs(held - 1):.0%} {'more' if held > 1 else 'less'} memory than expected: {doubt}."
+    if checked.case.fits(checked.verdict.job) is False:
+        yield "As it was read, the job would not fit in memory: give its sharding or its adapters with --from or --set."
     yield from caveats([checked.case])
     yield from reading_notes(checked.asked)

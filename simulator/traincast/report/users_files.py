@@ -22,12 +22,16 @@ def reading_notes(asked: Asked) -> Iterator[str]:
     parts = [job.model if (job.model,) == asked.workload else "", job.gpus and counted(job.gpus, "GPU")]
     read = ", ".join(part for part in (*parts, assignments(shown)) if part)
     yield f"Read from {', '.join(dict.fromkeys(path.name for path in asked.paths))}: {read}."
-    if replaced := {key: one for key, one in job.settings.items() if asked.values.data.get(key, one) != one}:
+    standing = dict(asked.values.data)
+    for settings, evidence in asked.inferred:
+        yield f"Inferred from {evidence}: {assignments(settings)}."
+        standing = {key: one for key, one in standing.items() if key not in settings}
+    if replaced := {key: one for key, one in job.settings.items() if standing.get(key, one) != one}:
         yield f"Flags replace these of the files: {assignments(replaced)}."
     for line in job.assumed:
         if "sequence" in asked.read or "--sequence" not in line:
             yield f"Assumed: {line[0].lower()}{line[1:]}"
-    usual = [key for key in ("batch", "sequence", "precision", "recompute") if key not in asked.values.data]
+    usual = [key for key in ("batch", "sequence", "precision", "recompute", "strategy") if key not in asked.values.data]
     if usual:
         yield f"Not stated, so as is usual for this model and framework: {', '.join(usual)}."
     if job.unmodelled:

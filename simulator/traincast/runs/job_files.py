@@ -2,9 +2,10 @@
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,11 +16,14 @@ from traincast.errors import InputError
 from traincast.files.output import MARKED_BYTES, start_of
 from traincast.launch.read.files import MAX_CONFIGURATION_BYTES, Sources
 from traincast.launch.read.options import UsersJob
+from traincast.models.counts import parameter_count
 from traincast.models.hugging_face import is_config
+from traincast.models.named import NAMED
 from traincast.runs.log_header import read_header
-from traincast.runs.log_steps import LoggedRun, Step, read_log
+from traincast.runs.log_steps import LoggedRun, Series, Step, read_log
 from traincast.runs.trainer_output import output_files, read_state, timed_entries
 from traincast.strategies.job import Job
+from traincast.units import counted
 
 NOT_KNOWN = (
     "not a training log, a launch script or a configuration that traincast knows. It reads those of Megatron, "
@@ -46,18 +50,21 @@ class JobFiles:
     sources: Sources
     run: LoggedRun | None  # of the last file that times one
 
-    def seconds(self, step: Step, job: Job) -> float:
-        """Return how long a logged step took. A rate needs the job's batch."""
-        assert self.run and self.run.timed
-        if (unit := self.run.timed[1].unit) == "seconds":
-            return step.value
-        tokens = job.workload.model.sequence if job.workload.model else 1
-        return (job.samples or 1) * (1 if unit == "samples" else tokens / job.ranks) / step.value
+    @property
+    def series(self) -> Series:
+        assert self.run
+        assert self.run.timed
+        return self.run.timed[1]
+
+    def seconds(self, steps: Iterable[Step], job: Job) -> list[float]:
+        """Return how long logged steps took. A rate needs the job's batch."""
+        unit, tokens = self.series.unit, job.workload.model.sequence if job.workload.model else 1
+        work = (job.samples or 1) * (1 if unit == "samples" else tokens / job.ranks)
+        return [step.value if unit == "seconds" else work / step.value for step in steps]
 
     def step_s(self, job: Job) -> float:
         """Return the median step, without warm-up, evaluation and checkpoints."""
-        assert self.run and self.run.timed
-        return median(self.seconds(step, job) for step in self.run.timed[1].steady)
+        return median(self.seconds(self.series.steady, job))
 
     def settings_under(self, given: Mapping[str, Any], node_devices: int) -> dict[str, Any]:
         """Return the files' settings that flags leave standing, with the size on nodes of so many devices.
@@ -116,13 +123,21 @@ def read_job(paths: Sequence[Path]) -> JobFiles:
             found = _read(path, sources, required=path == given)
             run = found if found and (found.timed or not run) else run
     timed = run.timed if run else None
-    if timed and timed[0] in ("torchtitan", "deepspeed", "trainer"):
-        sources.options[timed[0]].add({"logged": True}, paths[-1])  # type: ignore[index]
+    for dialect in ("torchtitan", "deepspeed", "trainer"):
+        if timed and timed[0] == dialect:  # its step lines alone name the framework
+            sources.options[dialect].add({"logged": True}, paths[-1])
     job = sources.job()
-    job.model = model or job.model
+    job.model = model or job.model or _model_of_size(sources.options["launcher"].count("parameters"))
     if run and timed:
         _infer_batch(job, sources, run)
     return JobFiles(job, sources, run if timed else None)
+
+
+def _model_of_size(parameters: int | None) -> str | None:
+    """Return the built-in model with exactly so many parameters."""
+    return next(
+        (name for name, one in NAMED.items() if parameters and parameter_count(one.architecture) == parameters), None
+    )
 
 
 def _read(path: Path, sources: Sources, *, required: bool) -> LoggedRun | None:
@@ -138,7 +153,7 @@ def _read(path: Path, sources: Sources, *, required: bool) -> LoggedRun | None:
     if path not in sources.files:
         sources.files.append(path)
     read_header(run.header, path, sources)
-    for summary in re.findall(r"\{'train_runtime'.{0,1000}?\}", run.ending)[-1:]:
+    for summary in re.findall(r"\{[^{}\n]{0,500}'train_steps_per_second'.{0,500}?\}", run.ending)[-1:]:
         with suppress(ValueError, SyntaxError):
             mean = timed_entries([ast.literal_eval(summary)], path, sources)
             run.series = run.series or mean.series
@@ -163,18 +178,15 @@ def _infer_batch(job: UsersJob, sources: Sources, run: LoggedRun) -> None:
     each = settings.get("batch", 0) * settings.get("accumulation", 1)
     if samples and "global_batch" not in settings and not (job.gpus and "accumulation" in settings):
         unit = (each or 1) * (job.gpus or 1)
-        if abs(samples / unit / max(1, round(samples / unit)) - 1) < WHOLE_WITHIN:
-            job.set(global_batch=round(samples / unit) * unit)
-            job.assumed.append(
-                f"The rate and the time of the steps imply a global batch of {settings['global_batch']:,}."
-            )
-    if not job.gpus and each and "accumulation" in settings and settings.get("global_batch", 0.5) % each == 0:
-        job.gpus = (
-            settings["global_batch"] // each * settings.get("tp", 1) * settings.get("cp", 1) * settings.get("pp", 1)
-        )
-        job.assumed.append(f"The batches imply {job.gpus:,} GPUs; --nodes gives another size.")
-    whole = settings.get("global_batch") or each * (job.gpus or 0)
-    if whole and (tokens := trainer.number("tokens_per_step")):
-        job.set(sequence=max(1, round(tokens / whole)))
-        job.assumed = [line for line in job.assumed if "--sequence" not in line]
-        job.assumed.append(f"The tokens that the run counted make a mean sample of {settings['sequence']:,}.")
+        if count := whole_number(samples / unit):
+            job.set(global_batch=count * unit)
+            job.assumed.append(f"The rate and the time of the steps imply a global batch of {count * unit:,}.")
+    whole = settings.get("global_batch")
+    if not job.gpus and whole and each and whole % each == 0 and ("accumulation" in settings or whole == each):
+        job.gpus = whole // each * prod(settings.get(axis, 1) for axis in ("tp", "cp", "pp"))
+        job.assumed.append(f"The batches imply {counted(job.gpus, 'GPU')}; --nodes gives another size.")
+
+
+def whole_number(count: float) -> int | None:
+    """Return the whole number that an inferred count is near to, if there is one."""
+    return round(count) if abs(count / max(1, round(count)) - 1) < WHOLE_WITHIN else None

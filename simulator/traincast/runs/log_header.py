@@ -12,7 +12,11 @@ from traincast.launch.read.options import Dialect
 
 # Each group is an option; in its name, two underscores stand for a dot.
 _STATEMENTS: dict[Dialect, tuple[str, ...]] = {
-    "launcher": (r"dist_world_size=(?P<world_size>\d+)",),
+    "launcher": (
+        r"dist_world_size=(?P<world_size>\d+)",
+        r"size: (?P<parameters>[\d,]+) total parameters",
+        r"Number of trainable parameters = (?P<parameters>[\d,]+)",
+    ),
     "megatron": (
         r"using world size: (?P<world_size>\d+)",
         r"tensor-model-parallel.size: (?P<tensor_model_parallel_size>\d+)",
@@ -38,7 +42,7 @@ _STATEMENTS: dict[Dialect, tuple[str, ...]] = {
         r"with local batch size (?P<training__local_batch_size>\d+), global batch size "
         r"(?P<training__global_batch_size>\d+),.{0,60} sequence length (?P<training__seq_len>\d+)",
         r"initialized with (?P<tokens_per_rank>\d+) tokens per DP rank, (?P<training__num_tokens_per_train_step>\d+) "
-        r".{0,60}steps (?P<accumulation>\d+), maximum context length (?P<model__max_context_length>\d+)",
+        r".{0,60}steps \d+, maximum context length (?P<model__max_context_length>\d+)",
         r"Applied (?P<activation_checkpoint__mode>\w+) activation checkpointing",
         r"Applied (?P<activation_remat>\w*Remat\w*)",
         r"Compiling each (?P<compile__enable>Transformer)Block",
@@ -46,10 +50,11 @@ _STATEMENTS: dict[Dialect, tuple[str, ...]] = {
         r"(?: with recipe (?P<float8__recipe_name>\w+))?",
         r"Applied (?:Float8 tensorwise )?(?P<parallelism__enable_async_tensor_parallel>Async) Tensor",
         r"Applied CPU (?P<training__enable_cpu_offload>Offloading)",
-        r"Using pipeline schedule (?P<parallelism__pipeline_parallel_schedule>\w+) with .{0,30} and (?P<stages>\d+) st",
+        r"Using pipeline schedule (?P<parallelism__pipeline_parallel_schedule>\w+)",
+        r" with (?P<parallelism__num_pp_microbatches>\d+) microbatches and (?P<stages>\d+) stages",
     ),
 }
-_DOTTED = re.compile(r"(\w+) \.{2,} (.*)")
+_DOTTED = re.compile(r"\b(\w+) \.{2,} (.*)")
 
 
 def read_header(text: str, path: Path, sources: Sources) -> None:
@@ -59,14 +64,15 @@ def read_header(text: str, path: Path, sources: Sources) -> None:
         for found in (found for pattern in patterns for found in re.finditer(pattern, text)):
             stated = {key.replace("__", "."): one.replace(",", "") for key, one in found.groupdict().items() if one}
             sources.options[dialect].add(stated, path)
+    is_megatron = "-- arguments --" in text or "num_layers .." in text
     for line in text.split("\n"):
-        if " .." in line and (found := _DOTTED.search(line[:1000])):
+        if " .." in line and (option := _DOTTED.search(line[:1000])):
             dialect = "deepspeed" if "config.py" in line else "megatron"
-            if dialect == "deepspeed" or "-- arguments --" in text or "num_layers .." in text:
-                sources.options[dialect].add({found[1]: found[2].strip()}, path)
+            if dialect == "deepspeed" or is_megatron:
+                sources.options[dialect].add({option[1]: option[2].strip()}, path)
     for block in re.findall(r"(?:Arguments|Config)\(\n(.{0,20000}?)\n(?:\S+ ?)?\)", text, re.DOTALL)[-1:]:
         if "per_device_train_batch_size" in block:
-            sources.options["trainer"].add(dict(re.findall(r"(\w+)=(.*),$", block, re.MULTILINE)), path)
+            sources.add_mapping(dict(re.findall(r"(\w+)=(.*),$", block, re.MULTILINE)), path, "trainer")
     for found in list(re.finditer(r"(json = |Running with (?:args|configs): )\{", text))[-4:]:
         dialect = "deepspeed" if found[1] == "json = " else "torchtitan"
         if dumped := _mapping_at(text, found.end() - 1):

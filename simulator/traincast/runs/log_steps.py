@@ -16,7 +16,7 @@ from traincast.files.packed import unpacked_chunks
 from traincast.files.text import COLOUR_CODE
 from traincast.units import GIB, MIB
 
-MAX_HEADER_CHARACTERS = 8 * MIB  # of the text before a run's first step, this much is kept from each end
+MAX_HEADER_CHARACTERS = 2 * MIB  # of the text before a run's first step, this much is kept from each end
 MAX_KEPT_STEPS = 20_000  # a longer run is thinned evenly
 LEAST_STEPS = 3  # a run with fewer gives way to an earlier one in the same log
 LONGEST_LINE = 64 * 1024
@@ -25,7 +25,8 @@ Unit = Literal["seconds", "tokens per GPU", "samples"]  # a step's duration, or 
 
 _NUMBER = r"\d[\d,]{0,14}(?:\.\d{1,30})?(?:[eE][-+]?\d\d?)?"
 _CLOCK = re.compile(r"(20\d\d-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:[,.](\d{1,6}))?")
-_STARTS = ("-- arguments --", "Starting job:", "torchtitan version:", "** Running training **", "DeepSpeedEngine conf")
+_TRAINING = "** Running training **"
+_STARTS = ("-- arguments --", "Starting job:", "torchtitan version:", _TRAINING, "DeepSpeedEngine conf")
 _PAUSES = re.compile(r"validation loss at|saving checkpoint at|Saving (the|model) checkpoint|validate step|Evaluating")
 _PAUSE_WORDS = ("validat", "aving", "Evaluating")
 
@@ -153,10 +154,15 @@ class LoggedRun:
         key = max((key for key, series in self.series.items() if series.kept), key=rank, default=None)
         return (key[0], self.series[key]) if key else None
 
+    @property
+    def has_started(self) -> bool:
+        """A progress bar may be of the data, until Trainer says that it is training."""
+        return any(kind != "trainer" or _TRAINING in self.header for kind, _ in self.series)
+
     def read(self, text: str) -> None:
         lines = [(found, kind) for kind, line in _LINES.items() if line.sign in text for found in _found(kind, text)]
-        if not self.series:
-            self.header += text[: min((found.start() for found, _ in lines), default=None)]
+        if not self.has_started:
+            self.header += text[: min((found.start() for found, kind in lines if kind != "trainer"), default=None)]
             if len(self.header) > 2 * MAX_HEADER_CHARACTERS:
                 self.header = f"{self.header[:MAX_HEADER_CHARACTERS]}\n{self.header[-MAX_HEADER_CHARACTERS:]}"
         if any(word in text for word in _PAUSE_WORDS):
@@ -218,7 +224,7 @@ def read_log(path: Path) -> LoggedRun:
     for text in _texts(path):
         signs = [re.escape(sign) for sign in _STARTS if sign in text]
         for at, piece in enumerate(re.split(f"(?={'|'.join(signs)})", text) if signs else [text]):
-            if at and run.series:
+            if at and run.has_started:
                 best, run = _longer(best, run), LoggedRun(restarts=run.restarts + 1)
             run.read(piece)
     if (best := _longer(best, run)) is not first:

@@ -41,8 +41,20 @@ def read_state(path: Path, sources: Sources) -> LoggedRun:
             history.append(json.loads(line))
     if not isinstance(history, list) or not all(isinstance(entry, dict) for entry in history):
         raise InputError(f"{path}: log_history: expected a list of Trainer's entries")
-    sources.options["trainer"].add({"per_device_train_batch_size": state.get("train_batch_size")}, path)
+    totals = Options()
+    totals.add(state, path)
+    if batch := totals.count("train_batch_size"):
+        sources.options["trainer"].add({"per_device_train_batch_size": batch}, path)
+    if (steps := totals.count("global_step")) and (flops := state.get("total_flos")) and isinstance(flops, int | float):
+        sources.options["trainer"].add({"flops_per_step": flops / steps}, path)
     return timed_entries(history, path, sources)
+
+
+def _seconds(elapsed: object) -> int:
+    """Read `1 day, 2:03:04`."""
+    clock = re.fullmatch(r"(?:(\d{1,4}) days?, )?(\d{1,4}):(\d\d):(\d\d)", str(elapsed))
+    parts = clock.groups("0") if clock else ()
+    return sum(int(part) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=False))
 
 
 def timed_entries(history: list[dict[str, Any]], path: Path, sources: Sources) -> LoggedRun:
@@ -52,15 +64,9 @@ def timed_entries(history: list[dict[str, Any]], path: Path, sources: Sources) -
     for entry in history:
         last.add(entry, path)
         paused |= "eval_runtime" in entry or entry.get("eval_loss") is not None
-        if "train_runtime" not in last.values:
-            evaluating_s += (last.number("eval_runtime") or 0) if "eval_runtime" in entry else 0
-        clock = re.fullmatch(r"(?:(\d+) days?, )?(\d+):(\d+):(\d+)", str(entry.get("elapsed_time")))
-        so_far = (
-            sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
-            if clock
-            else None
-        )
-        so_far = so_far or (last.number("train_runtime") if "train_runtime" in entry else None)
+        if "eval_runtime" in entry and not last.has("train_runtime"):
+            evaluating_s += last.number("eval_runtime") or 0
+        so_far = last.number("train_runtime") if "train_runtime" in entry else _seconds(entry.get("elapsed_time"))
         if so_far and (step := last.count("step", "current_steps")) and step != times[-1][0]:
             times.append((step, so_far, paused))
             paused = False
@@ -76,6 +82,6 @@ def timed_entries(history: list[dict[str, Any]], path: Path, sources: Sources) -
     if (rate := last.number("train_samples_per_second")) and (step_rate := last.number("train_steps_per_second")):
         per_step = rate * (last.number("train_runtime") or 0) / steps if steps else rate / step_rate
         trainer.add({"samples_per_step": per_step}, path)
-    if steps and (tokens := last.number("num_input_tokens_seen", "total_tokens", "num_tokens")):
+    if steps and (tokens := last.count("num_input_tokens_seen", "total_tokens", "num_tokens")):
         trainer.add({"tokens_per_step": tokens / steps}, path)
     return run

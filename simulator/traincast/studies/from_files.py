@@ -23,9 +23,12 @@ class Asked:
     nodes: int | None = None  # as the files say
     files: JobFiles | None = None
     read: Mapping[str, object] = field(default_factory=dict)  # the values that the files gave
+    inferred: tuple[tuple[Mapping[str, object], str], ...] = ()  # other values, and the evidence for them
 
-    def with_values(self, **values: object) -> "Asked":
-        return replace(self, values=replace(self.values, data=self.values.data | values))
+    def with_inferred(self, settings: Mapping[str, object], evidence: str) -> "Asked":
+        values = replace(self.values, data={**self.values.data, **settings})
+        read = {key: value for key, value in self.read.items() if key not in settings}
+        return replace(self, values=values, read=read, inferred=(*self.inferred, (settings, evidence)))
 
     @property
     def paths(self) -> list[Path]:

@@ -99,7 +99,8 @@ class Sources:
         self.environment |= {name: "".join(value) for name, value in shell.variables.items()}
         if devices := re.fullmatch(r"[\d,]+", self.environment.get("CUDA_VISIBLE_DEVICES", "")):
             slurm["gpus_per_node"] = devices[0].count(",") + 1
-        self.options["launcher"].add({key: self.environment.get(key) for key in ("NGPU", "NNODES")} | slurm, path)
+        stated = {key: self.environment[key] for key in ("NGPU", "NNODES", "NPROC_PER_NODE") if key in self.environment}
+        self.options["launcher"].add(stated | slurm, path)
         for document in shell.here_documents:
             with suppress(ValueError, AttributeError, RecursionError):
                 self.add_mapping(json.loads(re.sub(r"\$\{[^{}]*\}", "null", document)), path)
@@ -108,16 +109,17 @@ class Sources:
     def _add_command(self, words: list[str], path: Path) -> bool:
         program = max((at for at, word in enumerate(words) if word.endswith(".py")), default=0)
         before, flags = _flags(words[:program] if program else words), _flags(words[program:])
+        found = [self._follow(word.rpartition("=")[2], path) for word in words]
+        found.append(self._follow(self.environment.get("CONFIG_FILE", ""), path))
         self.options["launcher"].add(before, path)
         if any("accelerate" in word for word in words[: program or None]):
             self.options["accelerate"].add(before, path)
-        found = [self._follow(word.rpartition("=")[2], path) for word in words]
-        found.append(self._follow(self.environment.get("CONFIG_FILE", ""), path))
-        if "torchtitan" in " ".join(words) or "run_train" in " ".join(words):
+        if self.options["torchtitan"] or "torchtitan" in " ".join(words) or "run_train" in " ".join(words):
             flags = {"config": self.environment.get("CONFIG")} | flags
             return self.add_mapping(flags, path, "torchtitan")
         flags |= {key: value for key, _, value in (w.partition("=") for w in words[program:] if re.match(r"\w+=", w))}
-        return self.add_mapping(flags | {"program": Path(words[program]).name}, path) or any(found)
+        flags["program"] = Path(words[program]).name
+        return self.add_mapping(flags, path) or (any(found) and self.add_mapping(flags, path, "trainer"))
 
     def _follow(self, name: str, path: Path, within: str | None = None) -> bool:
         """Take in a configuration that another file names, if it is at hand."""
@@ -144,6 +146,10 @@ class Sources:
         for dialect, read in _READERS.items():
             if options := self.options[dialect]:
                 read(options, job)
+                if options.unknown and not job.missing:
+                    job.assumed.append(
+                        f"Only running the script would give {', '.join(options.unknown)}; each has its default."
+                    )
         return job
 
 

@@ -37,9 +37,9 @@ def read_megatron(options: Options, job: UsersJob) -> None:
         job.missing["model"] = str(error)
     essential = {
         "sequence": ("seq_length", "encoder_seq_length"),
-        "batch": ("micro_batch_size",),
+        "batch": ("micro_batch_size", "batch_size"),
         "global_batch": ("global_batch_size",),
-        "tp": ("tensor_model_parallel_size",),
+        "tp": ("tensor_model_parallel_size", "model_parallel_size"),
         "pp": ("pipeline_model_parallel_size",),
         "cp": ("context_parallel_size", "ds_sequence_parallel_size"),
         "ep": ("expert_model_parallel_size", "moe_expert_parallel_size"),
@@ -47,7 +47,7 @@ def read_megatron(options: Options, job: UsersJob) -> None:
     for setting, keys in essential.items():
         job.set(**{setting: options.count(*keys)})
         if key := next((key for key in keys if key in options.unknown), None):
-            job.missing[setting] = f"{key} depends on {options.unknown[key]}, which the script does not set"
+            job.missing[setting] = _lacking(options, key)
     if "global_batch" not in job.settings and options.has("num_layers"):
         job.settings.setdefault("accumulation", 1)
     if options.has("num_layers", "encoder_num_layers"):  # the whole of the arguments, so an absent one has its default
@@ -57,12 +57,16 @@ def read_megatron(options: Options, job: UsersJob) -> None:
         _replicas(options, job)
 
 
+def _lacking(options: Options, key: str) -> str:
+    return f"--{key.replace('_', '-')} comes from ${options.unknown[key]}, which only running the script would give"
+
+
 def _model(options: Options, job: UsersJob) -> str:
     """Return a built-in name with this shape, or else one that lists the dimensions."""
     size = {}
     for name, key in (("layers", "num_layers"), ("hidden", "hidden_size"), ("heads", "num_attention_heads")):
         if not (count := options.count(key, f"encoder_{key}")):
-            raise InputError(f"the model's {key} is not given")
+            raise InputError(_lacking(options, key) if key in options.unknown else f"the model's {key} is not given")
         size[name] = count
     if other := options.active(_OTHER_LAYERS):
         raise InputError(f"the layers of {other[0]} are not read")
@@ -90,6 +94,8 @@ def _model(options: Options, job: UsersJob) -> str:
     usual = {"gated": gated, "rotary": gated, "tied": not gated, "rms": gated, "bias": not gated, "qkv_bias": bias}
     size |= {key: int(on) for key, on in switches.items() if family == "bert" or on != usual.get(key, False)}
     size |= _attention(options) | _experts(options, size)
+    if unset := next((key for key in options.unknown if key != "tokenizer_model"), None):
+        raise InputError(_lacking(options, unset))
     name = f"{family}:{','.join(f'{key}={value}' for key, value in size.items())}"
     shape = architecture_of(name)
     assert shape
@@ -102,10 +108,10 @@ def _model(options: Options, job: UsersJob) -> str:
 
 
 def _vocabulary(options: Options, job: UsersJob) -> int:
-    if known := options.count("tokenizer_vocab_size", "vocab_size", "padded_vocab_size"):
+    if known := options.count("tokenizer_vocab_size", "vocab_size", "padded_vocab_size", "pad_vocab_size_to"):
         return known
     tokenizer = options.text("tokenizer_model").rstrip("/").rpartition("/")[2]
-    if options.has("vocab_file", "merge_file"):
+    if options.on("vocab_file", "merge_file"):
         return 30522 if "bert" in options.word("tokenizer_type", "program") else GPT2_VOCABULARY
     named = architecture_of(tokenizer.partition(":")[0])
     size = named.vocabulary if named else 32000 if tokenizer.endswith(".model") else GPT2_VOCABULARY

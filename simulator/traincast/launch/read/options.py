@@ -47,7 +47,7 @@ class Options:
     def _given(self, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         for key in keys:
             value = self.values.get(key)
-            if isinstance(value, str) and (variable := _UNKNOWN.search(value)):
+            if isinstance(value, str) and (variable := _UNKNOWN.fullmatch(value)):
                 self.unknown[key] = variable[1]
             elif value is not None and str(value).strip().lower() not in ("", "auto", "none", "null"):
                 yield key, value
@@ -60,7 +60,7 @@ class Options:
 
     def number(self, *keys: str) -> float | None:
         for key, value in self._given(keys):
-            if not re.fullmatch(r"-?(\d{1,15}(\.\d*)?|\.\d+)(e[-+]?\d\d?)?", str(value).strip().lower()):
+            if not re.fullmatch(r"-?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d\d?)?", str(value).strip().lower()):
                 raise InputError(f'{self.files[key]}: {key}: "{str(value)[:40]}" is not a number')
             return float(value)
         return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from traincast.config.resolve import JobConfig
 from traincast.launch.read.files import Sources
 from traincast.launch.read.options import Dialect, Options
-from traincast.launch.read.trainer import BATCH_KEYS
+from traincast.launch.read.trainer import BATCH_KEYS, RECOMPUTE_KEYS, is_factory
 from traincast.predict.case import Case
 
 Edit = tuple[Dialect, tuple[str, ...], object]  # an option's spellings, the usual one first; False is absent or off
@@ -84,12 +84,12 @@ def _trainer(case: Case, sources: Sources) -> Iterator[Edit]:
     fused, flash = job.loss == "fused", job.attention != "standard"
     options: dict[tuple[str, ...], object] = {BATCH_KEYS: job.batch, ("gradient_accumulation_steps",): job.accumulation}
     options[("bf16",)] = job.precision == "bf16"
-    if own.has("cutoff_len", "finetuning_type"):  # LLaMA-Factory
+    if is_factory(own):
         options |= {("disable_gradient_checkpointing",): job.recompute == "none", ("enable_liger_kernel",): fused}
         options[("flash_attn",)] = flash and "fa2"
     else:
         liger = "liger_fused_linear_cross_entropy" if own.has("sequence_len") else "use_liger_kernel"
-        options |= {("gradient_checkpointing",): job.recompute != "none", (liger,): fused}
+        options |= {RECOMPUTE_KEYS: job.recompute != "none", (liger,): fused}
         options[("attn_implementation",)] = flash and "flash_attention_2"
     yield from (("trainer", names, value) for names, value in options.items())
     if job.framework != "deepspeed":

@@ -184,7 +184,7 @@ class Shell:
                 return self._number(self._inside(node).strip("$[]"))
             case "command_substitution":
                 sum_ = re.fullmatch(r"(?:\$\(|`)\s*expr (.*)[)`]", self._inside(node))
-                return self._number(re.sub(r"[\\'\"]", "", sum_[1])) if sum_ else "${a command's output}"
+                return self._number(re.sub(r"[\\'\"]", "", sum_[1])) if sum_ else "${COMMAND_OUTPUT}"
             case "simple_expansion" | "expansion":
                 value = self._variable(node)
                 return value if quoted else re.sub(r"\s+", _SPLIT, value)
@@ -209,7 +209,7 @@ class Shell:
         if text in ("$@", "${@}", "$*"):
             return _SPLIT.join(self.variables.get("@", []))
         if not (parts := _EXPANSION.fullmatch(text)):
-            return f"${{{text.strip('${}')[:40]}}}"
+            return f"${{{re.sub('[^A-Za-z0-9_]', '', text)[:40] or 'ARGUMENT'}}}"
         name, index, sign, _ = parts.groups()
         items = self.variables.get(name, [])
         if index not in ("@", "*"):
@@ -232,7 +232,7 @@ class Shell:
         try:
             return str(_evaluated(ast.parse(known.strip()[:1000], mode="eval").body))
         except (SyntaxError, ValueError, ZeroDivisionError):
-            return next(iter(_UNKNOWN.findall(sum_ + known)), "${a sum}")
+            return next(iter(_UNKNOWN.findall(sum_ + known)), "${ARITHMETIC}")
 
 
 def _unescaped(source: bytes) -> str:

@@ -92,16 +92,16 @@ def _batches(options: Options, job: UsersJob) -> None:
     if given := re.search(r"seq_len=(\d{1,9})", options.text("recipe") + options.text("model")):
         sequence = sequence or int(given[1])
     batch = options.count("training.local_batch_size", "training.batch_size")
-    whole, passes = options.count("training.global_batch_size"), options.count("accumulation") or 1
+    whole, passes = options.count("training.global_batch_size"), 1
     if job.settings.get("pp", 1) > 1:
-        passes *= options.count("parallelism.num_pp_microbatches") or 1
+        passes = options.count("parallelism.num_pp_microbatches") or 1
         if batch:  # the local batch is cut into micro-batches
             size = options.count("parallelism.pipeline_parallel_microbatch_size") or 1
-            batch, passes = size, passes * max(1, batch // size)
+            batch, passes = size, max(1, batch // size)
     if sequence and (tokens := options.count("training.num_tokens_per_microbatch_per_dp_rank")):
         batch = max(1, tokens // sequence)
     elif sequence and (tokens := options.count("tokens_per_rank")):
-        batch = max(1, tokens * (options.count("accumulation") or 1) // (passes * sequence))
+        batch = max(1, tokens // ((options.count("parallelism.num_pp_microbatches") or 1) * sequence))
     if sequence and (tokens := options.count("training.num_tokens_per_train_step")):
         whole = max(1, tokens // sequence)
     job.set(sequence=sequence, batch=batch, global_batch=whole, accumulation=passes if batch and not whole else None)
@@ -112,8 +112,10 @@ def _kernels(options: Options, job: UsersJob) -> None:
     option = options.word("activation_checkpoint.selective_ac_option")
     if mode == "selective" and option.isdigit() and int(option[:9]):  # every so-manieth layer, in full
         job.set(recompute="full", recompute_share=1 / int(option[:9]))
-    elif mode or options.active(r"activation_remat\..*"):
+    elif mode:
         job.set(recompute="full" if "full" in mode else "selective")
+    elif options.has("activation_remat.save_regions"):
+        job.set(recompute="selective" if options.on("activation_remat.save_regions") else "full")
     elif options.has("activation_checkpoint.mode", "activation_remat"):
         job.set(recompute="none")
     job.set(compiled=options.on("compile.enable", "training.compile") or None)

@@ -9,8 +9,10 @@ from traincast.models.named import architecture_of
 
 MODEL_KEYS = ("model_name_or_path", "base_model", "base_model_name_or_path", "model_name", "model")
 BATCH_KEYS = ("per_device_train_batch_size", "micro_batch_size")
-_SEQUENCE_KEYS = ("cutoff_len", "sequence_len", "max_seq_length", "max_seq_len", "max_length", "model_max_length")
-_SEQUENCE_KEYS += ("block_size",)
+RECOMPUTE_KEYS = ("gradient_checkpointing", "activation_checkpointing")  # the second since transformers 5.23
+_SEQUENCE_KEYS = (
+    "cutoff_len", "sequence_len", "max_seq_length", "max_seq_len", "max_length", "model_max_length", "block_size",
+)  # fmt: skip
 _OPTIMIZERS = {"8bit|8_bit|bnb": "adamw-8bit", "adafactor": "adafactor", "muon": "muon", "sgd": "sgd", "adam": "adamw"}
 _KERNELS = {"eager|disabled": "standard", "flash.*3|fa3": "flash-3", "flash|fa2": "flash-2"}
 _ATTENTION_MODULES = {"q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "query_key_value", "c_attn"}
@@ -35,6 +37,11 @@ def find_model(name: str, folder: Path) -> str | None:
             return str(path.absolute())
     parts = re.split(r"/|--", name.replace(":", ""))[::-1]
     return next((part for part in (re.sub(r"-bnb-\dbit$", "", one) for one in parts) if architecture_of(part)), None)
+
+
+def is_factory(options: Options) -> bool:
+    """Whether these are LLaMA-Factory's options."""
+    return options.has("cutoff_len", "finetuning_type")
 
 
 def read_accelerate(options: Options, job: UsersJob) -> None:
@@ -115,6 +122,8 @@ def read_trainer(options: Options, job: UsersJob) -> None:
         job.named_model, job.model = name, job.model or find_model(name, file.parent)
     job.gpus = options.count("num_devices") or job.gpus
     job.set(batch=options.count(*BATCH_KEYS), accumulation=options.count("gradient_accumulation_steps"))
+    if options.has("model_name_or_path") and "global_batch" not in job.settings:  # all the arguments are here
+        job.settings = {"batch": 8, "accumulation": 1} | job.settings
     job.set(global_batch=options.count("total_train_batch_size"), sequence=options.count(*_SEQUENCE_KEYS))
     if "sequence" in job.settings and not options.on("packing", "sample_packing", "neat_packing", "block_size"):
         job.assumed.append("Every sample is taken to be of the greatest length; --sequence gives the padded mean.")
@@ -151,9 +160,15 @@ def _kernels(options: Options, job: UsersJob) -> None:
         job.set(precision="fp16")
     elif options.off("bf16") and options.off("fp16"):
         job.settings.setdefault("precision", "tf32" if options.on("tf32") else "fp32")
-    is_factory = options.has("cutoff_len", "finetuning_type")  # LLaMA-Factory recomputes unless it is told not to
-    if options.on("gradient_checkpointing") or (is_factory and not options.on("disable_gradient_checkpointing")):
+    if is_factory(options):  # it recomputes unless it is told not to
+        job.set(recompute="none" if options.on("disable_gradient_checkpointing") else "full")
+    elif options.on(*RECOMPUTE_KEYS):
         job.set(recompute="full")
+    elif options.off(*RECOMPUTE_KEYS):
+        job.settings.setdefault("recompute", "none")
+    elif options.has("dataset_name", "datasets") and not options.has("do_train", "base_model"):
+        job.set(recompute="full")
+        job.assumed.append("Gradient checkpointing is on, as TRL has it by default.")
     in_16_bits = options.word("dtype", "torch_dtype").endswith("bfloat16") or options.has("base_model", "sequence_len")
     if options.on("pure_bf16") or (in_16_bits and job.settings.get("strategy", "ddp") == "ddp"):
         job.set(state_precision="bf16" if job.settings["framework"] != "deepspeed" else None)
@@ -164,13 +179,10 @@ def _kernels(options: Options, job: UsersJob) -> None:
     liger = options.on("use_liger_kernel", "enable_liger_kernel", "use_liger")
     job.set(fused_kernels=liger or options.on("liger_rms_norm", "liger_glu_activation") or None)
     if liger or options.on("liger_fused_linear_cross_entropy", "cut_cross_entropy"):
-        job.set(loss="plain" if "'fused_linear_cross_entropy': false" in _liger(options) else "fused")
+        is_off = re.search(r"linear_cross_entropy\W+false", options.word("liger_kernel_config"))
+        job.set(loss="plain" if is_off or options.off("liger_kernel_config.fused_linear_cross_entropy") else "fused")
     elif options.on("chunked_cross_entropy") or "chunked" in options.word("loss_type"):
         job.set(loss="chunked")
-
-
-def _liger(options: Options) -> str:
-    return options.word("liger_kernel_config").replace('"', "'")
 
 
 def _adapters(options: Options, job: UsersJob) -> None:

@@ -12,7 +12,6 @@ from traincast.studies.check.causes import step_of
 
 LEAST_GAIN = 0.02  # a smaller one is within the model's error
 MOST_CHANGES = 3
-MOST_MEMORY = 0.9  # of a GPU, which leaves room for the context and the error of the estimate
 
 Choices = dict[str, object]
 
@@ -37,10 +36,11 @@ def _neighbours(case: Case) -> Iterator[list[Choices]]:
         less += [{"recompute": "selective"}, {"recompute_share": job.recompute_share / 2}]
     yield less
     yield [{"attention": "flash-2"}] if job.attention == "standard" else []
-    yield [{"offload": "none"}, *([{"offload": "optimizer"}] if job.offload == "parameters" else [])]
+    yield [{"offload": less} for less in ("none", "optimizer")] if job.offload != "none" else []
     yield [{"precision": "bf16"}] if job.precision in ("fp32", "tf32") else []
     if job.strategy == "fsdp" and job.zero_stage > 1:
-        yield [{"zero_stage": job.zero_stage - 1}, *([{"shard_gpus": per_node}] if case.settings.nodes > 1 else [])]
+        hybrid: list[Choices] = [{"shard_gpus": per_node}] if case.settings.nodes > 1 else []
+        yield [{"zero_stage": job.zero_stage - 1}, *hybrid]
     elif is_megatron:
         yield [{"strategy": "fsdp", "zero_stage": 1}]
     if job.framework in ("huggingface", "deepspeed"):
@@ -67,16 +67,16 @@ def best_changes(case: Case, step_s: float, measured_bytes: float | None) -> lis
     present = case.changed(global_batch=job.samples, batch=job.workload.batch, accumulation=None)
     device, broken = case.device(job), set(rules_broken_by(case))
     extra_bytes = max(0.0, (measured_bytes or 0.0) - memory_of(job).total)
+    now_bytes = memory_of(job).high + extra_bytes  # the run shows that so much fits
 
     def tried(choices: Choices) -> Change | None:
         if all(getattr(present.config, key) == value for key, value in choices.items()):
             return None
         other = present.changed(**choices)
         try:
-            needs = memory_of(other.job()).total + extra_bytes
-            if other.fits(other.job()) is False or set(rules_broken_by(other)) - broken:
+            if set(rules_broken_by(other)) - broken:
                 return None
-            if device and extra_bytes and needs > MOST_MEMORY * device.memory_bytes:
+            if device and memory_of(other.job()).high + extra_bytes > max(device.memory_bytes, now_bytes):
                 return None
             new = {key: one for key, one in choices.items() if getattr(present.config, key) != one}
             new = {key: one for key, one in new.items() if ABOUT[key].applies(other.config)}

@@ -1,7 +1,7 @@
 """A logged run beside what was expected of it: its step, its memory, and the verdict."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any, Literal
@@ -10,19 +10,17 @@ from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.network.load import overridden
 from traincast.predict.case import TOPOLOGY_KEYS, Case, case_of
-from traincast.predict.runnable import rules_broken_by
-from traincast.runs.job_files import WHOLE_WITHIN, JobFiles
-from traincast.runs.log_steps import LoggedRun, Series
+from traincast.runs.job_files import JobFiles
+from traincast.runs.log_steps import LoggedRun
 from traincast.strategies.build import memory_of
-from traincast.strategies.memory import FRAGMENTATION
 from traincast.studies.check.causes import Cause, slow_causes
 from traincast.studies.check.changes import Change, best_changes
+from traincast.studies.check.inferred import batch_by_clock, recompute_by_memory, sequence_by_tokens
 from traincast.studies.from_files import Asked, with_files
 from traincast.uncertainty.verdict import Verdict, check_possible, judge, likely_slip
 
 # A run is not believed if it is this many times as fast as the fast end of the interval.
 MOST_TIMES_FASTER = 1.25
-MOST_TIMES_MEMORY = 1.25  # by which an estimate may pass the logged memory, and still be of the same job
 
 Health = Literal["healthy", "slow", "implausible"]
 
@@ -42,7 +40,7 @@ class CheckedRun:
     @property
     def has_options(self) -> bool:
         """Whether the files hold the job's options, and not only its steps."""
-        return "sequence" in self.asked.read
+        return not {"sequence", "batch"}.isdisjoint(self.asked.read)
 
     @property
     def expected_memory_bytes(self) -> float:
@@ -50,7 +48,8 @@ class CheckedRun:
 
     @property
     def expected_reserved_bytes(self) -> float:
-        return self.expected_memory_bytes * FRAGMENTATION
+        memory = memory_of(self.verdict.job)
+        return memory.device - memory.outside
 
     def figures(self) -> dict[str, Any]:
         """Return the keys of `check --json`."""
@@ -79,24 +78,21 @@ def check_run(log: Path, topology: Document, model: str | None, paths: Sequence[
     files = asked.files
     assert files
     assert files.run
-    assert files.run.timed
-    series = files.run.timed[1]
-    asked = _with_size(asked, files, log)
+    asked, series = _with_size(asked, files, log), files.series
     case = case_of(asked.workload, topology, asked.values)
-    if batch := _batch_by_clock(case, series):
-        files.job.assumed.append(f"The rate and the time of the steps imply a micro-batch of {batch:,}.")
-        asked, case = asked.with_values(batch=batch), case.changed(batch=batch)
-    if recompute := _recompute_by_memory(case, files.run):
-        files.job.assumed.append(f"The memory that the run held suggests recompute={recompute}; --set gives another.")
-        asked, case = asked.with_values(recompute=recompute), case.changed(recompute=recompute)
+    for infer in (sequence_by_tokens, batch_by_clock, recompute_by_memory):
+        if (found := infer(case, files)) and found[0].keys().isdisjoint(values.data):
+            asked, case = asked.with_inferred(*found), case.changed(**found[0])
     job = case.job()
     verdict, impossible = judge(job, files.step_s(job)), ""
     try:
         check_possible(job, case.device(job), verdict.measured_s)
     except InputError as error:
         impossible = str(error)
-    counted = set(series.steady)
-    steps = [(step.number, files.seconds(step, job), step in counted) for step in series.steps]
+    counted, logged = set(series.steady), series.steps
+    steps = [
+        (one.number, time_s, one in counted) for one, time_s in zip(logged, files.seconds(logged, job), strict=True)
+    ]
     health: Health = "slow" if verdict.outcome == "slow" else "healthy"
     causes = []
     if impossible or verdict.measured_s * MOST_TIMES_FASTER < verdict.low_s:
@@ -132,32 +128,7 @@ def _with_size(asked: Asked, files: JobFiles, log: Path) -> Asked:
                 f"{log}: it does not say how many GPUs ran; give --nodes, or the launch script with --from"
             )
         files.job.assumed.append("The files do not say how many GPUs ran, so it is one node; --nodes gives the size.")
-    return asked.with_values(nodes=nodes or 1)
-
-
-def _batch_by_clock(case: Case, series: Series) -> int | None:
-    """Return the micro-batch that tokens a second and the lines' times of day imply, where none is stated."""
-    if case.settings.batch or case.settings.global_batch or series.unit != "tokens per GPU" or not series.clock_s:
-        return None
-    job = case.config
-    tokens = series.clock_s * median(step.value for step in series.steady) * job.tp * job.cp * job.pp
-    batch = tokens / (job.sequence or tokens) / job.accumulation
-    return round(batch) if abs(batch / max(1, round(batch)) - 1) < WHOLE_WITHIN else None
-
-
-def _recompute_by_memory(case: Case, run: LoggedRun) -> str | None:
-    """Return the recomputation that the run must have had, where none is stated and the usual one takes too much."""
-    if "recompute" in case.settings.stated or not case.architecture:
-        return None
-    held = run.memory.get("allocated") or run.memory.get("reserved")
-
-    def is_too_large(one: Case) -> bool:
-        return memory_of(one.job()).total > held * MOST_TIMES_MEMORY if held else one.fits(one.job()) is False
-
-    if not is_too_large(case):
-        return None
-    selective = case.changed(recompute="selective")
-    return "full" if rules_broken_by(selective) or is_too_large(selective) else "selective"
+    return replace(asked, values=replace(asked.values, data=data | {"nodes": nodes or 1}))
 
 
 def _misreadings(verdict: Verdict, case: Case) -> list[Cause]:
