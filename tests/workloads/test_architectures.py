@@ -259,7 +259,10 @@ def test_scans_grow_linearly_with_the_sequence_and_widen_the_interval():
 
 def test_sparse_attention_costs_less_than_full_on_long_sequences():
     sparse, full = (architecture_of(name) for name in ("deepseek-v3.2", "deepseek-v3"))
-    assert forward_flops(sparse, 131072) < forward_flops(full, 131072) / 3
+    # The mean query has 65,536 earlier keys, and attends to 2,032: 128 heads, with 192 numbers a key and 128 a value.
+    saved = (65536 - 2032) * 128 * (192 + 128)
+    indexer = 65536 * 64 * (128 + 1) + 1536 * 64 * 128 + 7168 * (128 + 64)
+    assert forward_flops(full, 2**17) - forward_flops(sparse, 2**17) == 2**17 * 61 * 2 * (saved - indexer)
 
 
 @given(st.sampled_from(list(PUBLISHED)), st.data())
