@@ -28,8 +28,8 @@ from traincast.engine import link_scheduler
 from traincast.engine.simulate import simulate, simulate_together
 from traincast.files.document import Document
 from traincast.network.load import load_topology, overridden, to_topology, topology_document
+from traincast.strategies.allocation import allocate
 from traincast.strategies.build import build_program, place
-from traincast.strategies.job import allocate
 from traincast.studies.sizes import requests_of
 from traincast.workloads.load import load_workload
 

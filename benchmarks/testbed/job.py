@@ -34,15 +34,21 @@ class Training:
     clock: Clock | None = None
     worker: Worker | None = None
 
-    def step(self) -> None:
+    def step(self, passes: int = 1) -> None:
         self.optimizer.zero_grad()
+        for _ in range(passes - 1):
+            with self.model.no_sync():
+                self._forward_and_backward()
         if self.worker:
             self.worker.expect()
-        output = self.model(self.batch)
-        (output.sum() if self.labels is None else nn.functional.cross_entropy(output, self.labels)).backward()
+        self._forward_and_backward()
         if self.worker:
             self.worker.wait()
         self.optimizer.step()
+
+    def _forward_and_backward(self) -> None:
+        output = self.model(self.batch)
+        (output.sum() if self.labels is None else nn.functional.cross_entropy(output, self.labels)).backward()
 
 
 def real(name: str, group: dist.ProcessGroup | None = None, bucket_mib: float | None = None) -> Training:

@@ -40,7 +40,7 @@ def measure(cases: Sequence[Case], store: Store, runs: int) -> None:
                 if left := [case for case in own if len(store.runs(case)) <= number]:
                     _launch(left, number, store, network)
                 # After the first run and before the second, since a shared machine's speed drifts.
-                _trace_alone([job for case in own for job in case.jobs], store)
+                trace_alone([job for case in own for job in case.jobs], store)
                 _trace_slow([case.jobs[0] for case in own if case.from_slow_trace], store, network)
 
 
@@ -82,7 +82,7 @@ def _trace_command(job: Job, store: Store, slow: bool = False) -> list[object]:
     return [*TRAINCAST, "trace", "-o", store.trace(job, slow), *options, "--", *script]
 
 
-def _trace_alone(jobs: Sequence[Job], store: Store) -> None:
+def trace_alone(jobs: Sequence[Job], store: Store) -> None:
     """Trace each job on one node: two at a time, each on its own core, as the two ranks of a real run are."""
     free: SimpleQueue[int] = SimpleQueue()
     for core in cores()[:2]:

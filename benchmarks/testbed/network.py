@@ -1,7 +1,8 @@
 """A cluster on one machine: a network namespace for each node, in two racks, on links that `tc tbf` limits.
 
 The bridges and the launcher have namespaces of their own. Nothing joins any of them to the machine's network, and
-names resolve from a private hosts file only. Links add no delay beyond their queues.
+names resolve from a private hosts file only. Links add no delay beyond their queues, but for the one between the
+racks when they stand for two sites.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 RACK_NODES = 4
 NODES = 2 * RACK_NODES
 BURST_BYTES = 128 * 1024  # two of TCP's largest offloaded packets: with less, tbf cuts them up, at great cost in CPU
+SITE_BURST_BYTES = 32 * 1024  # between sites a link often stands idle, and each time a burst would pass for free
 QUEUE_KIB = 4096  # of one port
 LAUNCH_LIMIT_S = 1800
 
@@ -74,12 +77,13 @@ def cores() -> list[int]:
 class Network:
     prefix: str  # of its namespaces
     folder: str
+    burst_bytes: int = BURST_BYTES
 
     def limit(self, gbit: float | None, uplink_gbit: float | None = None) -> None:
         """Set every node's link, and the link between the racks, in both directions. None lifts the limit."""
 
         def rule(device: str, rate: float | None) -> str:
-            queue = f"tbf rate {rate * 1e9:.0f}bit burst {BURST_BYTES} limit {QUEUE_KIB}k" if rate else "pfifo"
+            queue = f"tbf rate {rate * 1e9:.0f}bit burst {self.burst_bytes} limit {QUEUE_KIB}k" if rate else "pfifo"
             return f"qdisc replace dev {device} root {queue}\n"
 
         ports = [rule(f"node{node}", gbit) for node in range(NODES)]
@@ -87,6 +91,10 @@ class Network:
         run(["tc", "-n", f"{self.prefix}-switch", "-batch", "-"], "".join(ports + uplinks))
         for node in range(NODES):
             run(["tc", "-n", f"{self.prefix}-node{node}", "-batch", "-"], rule("eth0", gbit))
+
+    def delay(self, seconds: float) -> None:
+        """Set the one-way delay between two sites."""
+        Path(self.folder, "delay").write_text(str(seconds))
 
     def mpirun(self, nodes: Sequence[int], command: Sequence[object], *, pinned: bool = False) -> None:
         """Run one rank on each of `nodes`; with `pinned`, each on a core of its own."""
@@ -101,14 +109,17 @@ class Network:
 
 
 @contextlib.contextmanager
-def built() -> Iterator[Network]:
+def built(*, sites: bool = False) -> Iterator[Network]:
     """Make the namespaces; afterwards end whatever still runs in them, and remove them."""
     with tempfile.TemporaryDirectory(prefix="traincast-") as folder, contextlib.ExitStack() as stack:
-        network = Network(Path(folder).name, folder)
+        network = Network(Path(folder).name, folder, SITE_BURST_BYTES if sites else BURST_BYTES)
         for name in ["switch", *_HOSTS]:
             run(["ip", "netns", "add", f"{network.prefix}-{name}"])
             stack.callback(_remove, f"{network.prefix}-{name}")
         _wire(network.prefix)
+        if sites:
+            wire = stack.enter_context(_part_sites(network))
+            stack.callback(wire.kill)
         names = "".join(f"{_address(host)} {host}\n" for host in _HOSTS)
         Path(folder, "hosts").write_text(f"127.0.0.1 localhost\n{names}")
         Path(folder, "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
@@ -133,6 +144,26 @@ def _wire(prefix: str) -> None:
         lines = ["link set lo up", "link set eth0 up", f"address add {_address(host)}/24 dev eth0 noprefixroute"]
         lines += ["route add 10.77.0.0/24 dev eth0 congctl cubic"]  # Linux's default, whatever this machine's is
         run(["ip", "-n", f"{prefix}-{host}", "-batch", "-"], "\n".join(lines))
+
+
+def _part_sites(network: Network) -> subprocess.Popen[bytes]:
+    """Lead the link between the racks through a long cable. TCP's window is open from the start, as in a long job."""
+    switch = f"{network.prefix}-switch"
+    lines = ["link add far up type bridge", "link set uplink1 master far"]
+    for tap, bridge in (("near-end", "far"), ("far-end", "rack1")):
+        lines += [f"tuntap add {tap} mode tap vnet_hdr", f"link set {tap} master {bridge} up"]
+    run(["ip", "-n", switch, "-batch", "-"], "\n".join(lines))
+    settings = f"""
+        sysctl net.ipv4.tcp_slow_start_after_idle=0 net.ipv4.tcp_rmem="4096 8388608 8388608"
+        sysctl net.ipv4.tcp_wmem="4096 4194304 4194304"
+        ip route change 10.77.0.0/24 dev eth0 congctl cubic initcwnd 3000 initrwnd 3000
+        ip link set eth0 gso_max_size {network.burst_bytes // 2}
+    """
+    for host in _HOSTS:
+        run(["ip", "netns", "exec", f"{network.prefix}-{host}", "sh", "-ec", settings])
+    network.delay(0.0)
+    wire = [sys.executable, "-m", "benchmarks.testbed.wire", "near-end", "far-end", f"{network.folder}/delay"]
+    return subprocess.Popen(["ip", "netns", "exec", switch, *wire], cwd=ROOT)
 
 
 def _remove(namespace: str) -> None:

@@ -16,7 +16,7 @@ from traincast.network.cluster import Cluster
 from traincast.network.load import load_topology, overridden, to_topology, topology_document
 from traincast.network.topology import Topology
 from traincast.predict.prediction import predict
-from traincast.strategies import job as placed
+from traincast.strategies.allocation import Allocation
 from traincast.strategies.build import build_program, job_on
 from traincast.uncertainty.posterior import prior
 from traincast.units import MIB
@@ -66,7 +66,7 @@ def predicted(case: Case, store: Store, slow_trace: bool = False) -> list[Predic
     cluster, jobs = Cluster(topology_of(case, store), NODES, sockets_only=True), []
     for job in case.jobs:
         workers, servers = np.split(np.array(job.hosts), [job.nodes])
-        allocation = placed.Allocation(cluster, workers, 1, servers)
+        allocation = Allocation(cluster, workers, 1, servers)
         jobs.append(job_on(load_workload(store.trace(job, slow_trace)), settings_of(job), allocation))
     alone = [predict(job, with_interval=False) for job in jobs]
     together = (

@@ -19,7 +19,7 @@ from traincast.engine.program import DEVICE, After, Program, RankClass, Task
 from traincast.engine.scale_factors import ScaleFactors, slowest_of
 from traincast.engine.simulate import simulate, simulate_together, transfer_s
 from traincast.network.traffic import Flow, PointToPoint
-from traincast.strategies.job import allocate
+from traincast.strategies.allocation import allocate
 from traincast.workloads.from_trace.overheads import find_jitter
 from traincast.workloads.workload import Exchange, Input
 

@@ -11,7 +11,7 @@ from traincast.collectives.group import Group
 from traincast.config.choices import AlgorithmName, LibraryName, ProtocolName
 from traincast.engine.simulate import transfer_s
 from traincast.network.topology import Topology
-from traincast.strategies.job import allocate
+from traincast.strategies.allocation import allocate
 
 SectionT = TypeVar("SectionT", bound=BaseModel)
 

@@ -47,7 +47,7 @@ class Communicator:
         algorithm: AlgorithmName = "auto",
         protocol: ProtocolName = "auto",
     ) -> None:
-        group = replace(group, domain_nodes=cluster.domain_nodes)
+        cluster, group = cluster.seen_by(group.nodes), replace(group, domain_nodes=cluster.domain_nodes)
         self.cluster, self.group, self.library = cluster, group, LIBRARIES[library](cluster, group)
         self._library_name, self._algorithm, self._protocol = library, algorithm, protocol
         self._has_sharp = cluster.topology.network.sharp and cluster.nic_link.transport == "rdma"
@@ -107,6 +107,9 @@ class Communicator:
             hops_s = self.library.latency_s(operation, method, size, round_, max(load.hop_s for load in loads))
             exposed = self.library.exposed_latency_share(operation, method, size, hops_s)
             bundles = tuple(self._bundle(operation, size, load, rate) for load in loads)
+            if size and any(load.longest_delay_s for load in loads):
+                wait_s, bundles = self._over_distance(operation, size, round_, bundles)
+                launch_s += wait_s
             phases.append(Phase(launch_s, bundles, hops_s, exposed))
             launch_s = 0.0
         return Transfer(operation, size, str(method), tuple(phases), self.library.slowdown(loads[-1]))
@@ -114,6 +117,17 @@ class Communicator:
     def _bundle(self, operation: Operation, size: float, load: Load, rate: Throughput) -> Bundle:
         by_flow = self.library.flow_limit(operation) / load.flow_share if "nic" in load.limits else math.inf
         return Bundle(load, size * rate.overhead, rate.efficiency, min(rate.max_rate * rate.overhead, by_flow))
+
+    def _over_distance(
+        self, operation: Operation, size: float, round_: Round, bundles: tuple[Bundle, ...]
+    ) -> tuple[float, tuple[Bundle, ...]]:
+        """Return the wait that links with a latency of their own add, and the bundles at the rates that they allow."""
+        longest_s, slowed = 0.0, list(bundles)
+        for at, bundle in enumerate(bundles):
+            if bundle.load.longest_delay_s:
+                wait_s, rate = self.library.over_distance(operation, size, round_, bundle.load)
+                longest_s, slowed[at] = max(longest_s, wait_s), replace(bundle, max_rate=min(bundle.max_rate, rate))
+        return longest_s, tuple(slowed)
 
     def _route(self, operation: Operation, algorithm: str, round_: Round) -> list[Load]:
         if round_.independent:

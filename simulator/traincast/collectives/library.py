@@ -7,11 +7,15 @@ from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group
 from traincast.devices.op import Operation
 from traincast.network.cluster import Cluster, Load
+from traincast.network.links import Transport
 from traincast.network.node import LinkKind
 from traincast.traces.bus import bus_factor
 from traincast.units import MIB
 
 CPU_BANDWIDTH = 10e9  # bytes/s read and written by one thread
+# Bytes that one connection has under way. Linux's send buffer grows to 4 MiB, of which a connection keeps this much in
+# flight (measured on the testbed, at 100 ms); over RDMA it is NCCL's buffer for a channel (NCCL_BUFFSIZE).
+WINDOW_BYTES: dict[Transport, float] = {"tcp": 2.75 * MIB, "rdma": 4 * MIB}
 GLOO_PIECE_BYTES = 1 * MIB  # the largest that a ring sends at a time (allreduce.cc)
 # Bytes/s of a copy between a device and pageable host memory: about half of PCIe 3's. Assumed.
 STAGING_BANDWIDTH = 6e9
@@ -39,6 +43,15 @@ class Throughput:
     max_rate: float = math.inf  # bytes of data a second
 
 
+def window_bytes(cluster: Cluster) -> float:
+    return cluster.topology.network.window or WINDOW_BYTES[cluster.nic_link.transport]
+
+
+def connection_rate(cluster: Cluster, load: Load) -> float:
+    """Return the most bytes a second that a window lets one connection send over the load's longest route."""
+    return window_bytes(cluster) / (2 * (load.longest_delay_s + load.hop_s))
+
+
 class Ideal:
     """The textbook: each hop costs its link's latency, and every byte moves at the rate of the links."""
 
@@ -47,7 +60,7 @@ class Ideal:
 
     def __init__(self, cluster: Cluster, group: Group) -> None:
         self.cluster, self.node_graph, self.group = cluster, cluster.node_graph, group
-        link = cluster.topology.node.link
+        link = cluster.node_graph.node.link
         self.local_hop_s = link.latency if link else 0.0
 
     def runs_as(self, operation: Operation) -> Operation:
@@ -77,6 +90,21 @@ class Ideal:
     def flow_limit(self, operation: Operation) -> float:
         """Return the most bytes a second that one flow between nodes carries, over all its connections."""
         return self.cluster.nic_link.flow_bandwidth or math.inf
+
+    @property
+    def connections(self) -> int:
+        """That carry one flow between nodes."""
+        return 1
+
+    def over_distance(self, operation: Operation, size: float, round_: Round, load: Load) -> tuple[float, float]:
+        """Return the wait that links with a latency of their own add, and the most bytes a second that they allow.
+
+        Data crosses them as often as its hops do on average, and at least once; a sum has to come back. A connection
+        sends one window for each round trip.
+        """
+        least = min(round_.network_hops, 2 if operation == "all-reduce" else 1)
+        wait_s = max(round_.network_hops * load.mean_delay_s, least * load.longest_delay_s)
+        return wait_s, self.connections * connection_rate(self.cluster, load) / load.flow_share
 
     def estimate_s(self, operation: Operation, method: Method, size: float, round_: Round) -> float | None:
         """Return the time that the library itself expects, if it compares methods that way."""
@@ -138,6 +166,24 @@ class Gloo(Ideal):
         if operation == "all-to-all":  # likewise, the last rank's last request: one part comes after all the others
             return Throughput(efficiency=1 - 1 / group.ranks)
         return Throughput()
+
+    def over_distance(self, operation: Operation, size: float, round_: Round, load: Load) -> tuple[float, float]:
+        """A ring asks for two pieces at a time, and each request has to cross before its piece can.
+
+        On a busy link a request also queues behind a piece, and on the one connection of two ranks behind both.
+        """
+        wait_s, rate = super().over_distance(operation, size, round_, load)
+        ranks, delay_s = self.group.ranks, load.longest_delay_s
+        if operation == "broadcast":
+            return 2 * delay_s, rate
+        if operation in ("all-to-all", "send-receive"):
+            return wait_s, rate
+        laps = 1 if operation == "all-gather" else 2
+        pieces = 2 if operation == "all-gather" else max(2, math.ceil(size / ranks / GLOO_PIECE_BYTES))  # of a rank
+        pairs, wire_s = laps * math.ceil((ranks - 1) * pieces / 2), size / load.rate
+        wait_s = (pairs + laps) * delay_s
+        whole_s = 2 * pairs * delay_s + wire_s * (1.0 if ranks == 2 else (pairs + laps) / (2 * pairs))
+        return wait_s, min(rate, size / max(wire_s, whole_s - wait_s))
 
     def slowdown(self, load: Load) -> float:
         """Its threads take the CPU from training in proportion to the bytes they move, up to an equal share."""

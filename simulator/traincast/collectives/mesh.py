@@ -41,6 +41,7 @@ class Mesh:
     pp: int = 1
     ep: int = 1
     expert_tp: int = 1
+    islands: int = 1  # under local SGD, the runs of a stage's replicas that each synchronise only among themselves
 
     @property
     def stage_ranks(self) -> int:
@@ -61,11 +62,11 @@ class Mesh:
             "world": (self.ranks, 1),
             "tp": (self.tp, 1),
             "cp": (self.cp, self.tp),
-            "dp": (self.stage_ranks // self.tp, self.tp),
+            "dp": (self.stage_ranks // self.islands // self.tp, self.tp),
             "pp": (self.pp, self.stage_ranks),
             "expert_tp": (self.expert_tp, 1),
             "ep": (self.ep, self.expert_tp),
-            "expert_dp": (self.stage_ranks // experts, experts),
+            "expert_dp": (self.stage_ranks // self.islands // experts, experts),
         }[axis]
         return Stride(size, step)
 

@@ -81,11 +81,14 @@ class Nccl(Ideal):
                 efficiency["tcp"] *= TCP_TWO_NODE_TREE
         return efficiency
 
-    def flow_limit(self, operation: Operation) -> float:
+    @property
+    def connections(self) -> int:
         """Each flow runs on two channels, and over TCP each channel on all its sockets."""
         link = self.cluster.nic_link
-        connections = 2 * link.socket_threads * link.sockets_per_thread
-        limit = connections * super().flow_limit(operation)
+        return 2 * link.socket_threads * link.sockets_per_thread
+
+    def flow_limit(self, operation: Operation) -> float:
+        limit = self.connections * super().flow_limit(operation)
         return min(limit, DIRECT_PEER_BANDWIDTH) if operation in ("all-to-all", "send-receive") else limit
 
     def latency_s(self, operation: Operation, method: Method, size: float, round_: Round, hop_s: float) -> float:

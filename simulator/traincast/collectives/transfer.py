@@ -47,10 +47,33 @@ class Transfer:
         )
         return replace(self, phases=tuple(phases))
 
+    @property
+    def longest_delay_s(self) -> float:
+        """What links with a latency of their own add to its longest route."""
+        return max((one.load.longest_delay_s for phase in self.phases for one in phase.bundles), default=0.0)
+
+    def repeated(self, times: float) -> "Transfer":
+        """Return one transfer that takes as long, and loads the links as much, as so many in a row."""
+        if times == 1:
+            return self
+        phases = (
+            Phase(
+                phase.latency_s * times,
+                tuple(replace(one, bytes=one.bytes * times) for one in phase.bundles),
+                phase.hops_s * times,
+                phase.exposed_latency_share,
+                phase.fixed_s * times,
+            )
+            for phase in self.phases
+        )
+        return replace(self, bytes=self.bytes * times, phases=tuple(phases))
+
     def link_seconds(self) -> dict[LinkKind, float]:
         """Return how long it keeps the busiest link of each kind that it uses busy."""
         seconds: dict[LinkKind, float] = {}
         for bundle in (bundle for phase in self.phases for bundle in phase.bundles):
             for kind, rate in bundle.load.limits.items():
+                if kind == "fabric" and bundle.load.longest_delay_s:  # its connections are busy for longer
+                    rate = min(rate, bundle.max_rate)
                 seconds[kind] = seconds.get(kind, 0.0) + bundle.bytes / rate
         return seconds

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 from traincast.errors import InputError, suggest
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
-StrategyName = Literal["ddp", "horovod", "parameter-server", "byteps", "fsdp"]
+StrategyName = Literal["ddp", "horovod", "parameter-server", "byteps", "fsdp", "local-sgd"]
 LibraryName = Literal["nccl", "gloo", "mpi", "ideal"]
 AlgorithmName = Literal["auto", "ring", "tree", "hierarchical", "halving-doubling", "nvls", "sharp", "pat"]
 ProtocolName = Literal["auto", "ll", "ll128", "simple"]

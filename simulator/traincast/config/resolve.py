@@ -16,6 +16,7 @@ from traincast.units import MIB, counted
 Origin = Literal["given", "workload", "framework", "assumed"]
 
 PIPELINE_ROUNDS = 4  # micro-batches for each stage, where nothing gives their number: GPipe's advice
+DILOCO_STEPS = 500  # between averagings (Douillard et al., 2023)
 # The libraries' defaults until each year. NCCL had only rings before 2.4, and Horovod's changed in 0.21.
 EARLIER_LIBRARIES: dict[int, Defaults] = {
     2019: {"algorithm": "ring"},
@@ -82,6 +83,7 @@ def resolve(given: Settings, workload: WorkloadFacts, devices: int) -> JobConfig
     if own.get("strategy") == "fsdp" and "framework" not in own:  # asked for by that name, it shards everything
         layers["framework"].pop("zero_stage", None)
     values = {key: value for layer in layers.values() for key, value in layer.items()}
+    values |= _islands(layers)
     stated = Settings.of_checked(values)
     values |= _pipeline(stated, framework) | _sharding(stated, given, framework)
     values |= _passes(stated, given, workload, framework, devices)
@@ -95,6 +97,15 @@ def resolve(given: Settings, workload: WorkloadFacts, devices: int) -> JobConfig
 def _framework_defaults(framework: Framework, year: int | None) -> dict[str, Any]:
     earlier = [defaults for until, defaults in EARLIER_LIBRARIES.items() if year and year < until]
     return checked({key: value for one in (*earlier, framework.defaults) for key, value in one.items()}).stated
+
+
+def _islands(layers: dict[Origin, dict[str, Any]]) -> dict[str, Any]:
+    """Under local SGD, `strategy` becomes the one inside an island. Only then does `sync_every` stay set."""
+    given, usual = layers["given"], layers["framework"] | layers["workload"]
+    if given.get("strategy") != "local-sgd":
+        return {"sync_every": None} if "sync_every" in given else {}
+    shards = usual.get("strategy") == "fsdp" or given.keys() & {"zero_stage", "shard_nodes", "shard_gpus"}
+    return {"strategy": "fsdp" if shards else "ddp", "sync_every": given.get("sync_every", DILOCO_STEPS)}
 
 
 def _pipeline(stated: Settings, framework: Framework) -> dict[str, Any]:

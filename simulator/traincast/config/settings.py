@@ -63,6 +63,8 @@ class About:
         if self.needs is None:
             return True
         value = getattr(settings, self.needs)
+        if self.values == ("local-sgd",):  # a resolved job's strategy is the one inside its islands
+            return value == "local-sgd" or bool(settings.sync_every)
         return value in self.values if self.values else value != Settings.model_fields[self.needs].default
 
 
@@ -144,6 +146,8 @@ class Settings(Section):
     """The software that runs the job, which brings its own defaults."""
     year: Annotated[Annotated[Count, Field(ge=2000, le=2100)] | None, _job(default="today's releases")] = None
     """The year of the software's release, for an older run. Its defaults of that year then apply."""
+    balance_work: Annotated[bool, _job()] = False
+    """With several node_groups, faster GPUs take more samples, or in a pipeline more layers."""
     offload: Annotated[Literal["none", "optimizer", "parameters", "activations"], AnyCase, _job()] = "none"
     """What the host's memory holds in place of the GPU's. Parameters take the optimiser with them."""
     power_limit_w: Annotated[Positive | None, _job(default="the GPU's own")] = None
@@ -230,7 +234,11 @@ class Settings(Section):
     strategy: Annotated[
         StrategyName, AnyCase, About("Data parallelism", flag=True, default="as traced, the framework's, or ddp")
     ] = "ddp"
-    """How replicas synchronise: ddp, horovod, parameter-server, byteps or fsdp."""
+    """How replicas synchronise: ddp, horovod, parameter-server, byteps, fsdp or local-sgd."""
+    sync_every: Annotated[Count | None, _replicas("local-sgd", default="500, as in DiLoCo")] = None
+    """Steps from one averaging of the weights to the next. In between, only an island's replicas synchronise."""
+    island_gpus: Annotated[Count | None, _replicas("local-sgd", default="a site's, or without sites a node's")] = None
+    """The GPUs that synchronise in every step, as the framework does by default or as zero_stage says."""
     library: Annotated[LibraryName, AnyCase, _replicas(default="as traced, or nccl")] = "nccl"
     """The collectives' library. Ideal has no protocol overhead."""
     algorithm: Annotated[AlgorithmName, AnyCase, _replicas()] = "auto"

@@ -50,6 +50,7 @@ class Task:
     segment: "Segment | None" = None
     repeats: int = 1
     weight: float = 1.0  # in a shortened pipeline's steady round, the rounds that it stands for
+    joins: "Task | None" = None  # another class's task, with which it is one collective
 
     @property
     def device_s(self) -> float:
@@ -127,9 +128,9 @@ class Program:
     @cached_property
     def parties(self) -> dict[Task, int]:
         """The collectives that several classes take part in, and how many do."""
-        if len({id(each.streams) for each in self.classes}) == len(self.classes):
+        if len(self.classes) == 1 or self.stages > 1:
             return {}
-        held = Counter(task for each in self.classes for tasks in each.streams.values() for task in tasks)
+        held = Counter(task.joins or task for each in self.classes for tasks in each.streams.values() for task in tasks)
         return {task: count for task, count in held.items() if count > 1 and task.transfer}
 
     @cached_property
@@ -139,7 +140,7 @@ class Program:
         short: dict[int, Task] = {}
         for streams in {id(each.streams): each.streams for each in self.classes}.values():
             for task, count in counted_tasks(streams, share=1 / self.stages):
-                if task.transfer:
+                if task.transfer and not task.joins:
                     counts[task] = counts.get(task, 0.0) + count
             for task in streams[DEVICE]:
                 if task.sends:

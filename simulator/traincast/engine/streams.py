@@ -70,7 +70,7 @@ class ProgramRun:
                     yield wait
                 start_s = self._reach((owner, task.key, step, True))
                 if task.transfer:
-                    yield from self._collective(owner, task, task.transfer, step)
+                    yield from self._collective(owner, task.joins or task, task.transfer, step)
                 elif task.segment:
                     yield work(task.repeats * self.around.segment_s(task.segment, self.stretch[owner], self.program))
                 elif task.seconds:

@@ -1,21 +1,23 @@
 """A topology built at one size: its links, where a job's nodes sit, and the load that flows put on the links."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from traincast.config.settings import MAX_NODES
-from traincast.errors import InputError
+from traincast.errors import InputError, suggest
 from traincast.network.links import SWITCH_S
-from traincast.network.node import LinkKind, NodeGraph, node_graph_of
+from traincast.network.node import LinkKind, NodeGraph
+from traincast.network.node_groups import NodeGroup, groups_of, plainest, side_by_side
 from traincast.network.shapes.dragonfly import Dragonfly
 from traincast.network.shapes.fabric import Fabric
 from traincast.network.shapes.graph import Graph
 from traincast.network.shapes.torus import Torus
 from traincast.network.shapes.tree import Tree
-from traincast.network.topology import MAX_DEVICES, Node, Shape, Topology
+from traincast.network.topology import MAX_DEVICES, Shape, Topology
 from traincast.network.traffic import (
     HOST,
     AllToAll,
@@ -41,6 +43,8 @@ SHAPES: dict[Shape, Callable[[Topology, int, float], Fabric]] = {
 }
 KINDS: tuple[LinkKind, ...] = ("nvlink", "pcie", "socket", "tcp", "nic", "fabric")
 
+_Routed = Callable[[NodeGraph, tuple[Flow, ...]], Sequence[Floats]]  # the bytes that flows put on a node's links
+
 
 @dataclass(frozen=True, eq=False)
 class Load:
@@ -55,6 +59,8 @@ class Load:
     fabric: Floats
     flow_share: float  # of one typical flow: links are shared per flow, not per collective
     hop_s: float  # the mean latency of a flow between nodes
+    mean_delay_s: float = 0.0  # what links with a latency of their own add to that
+    longest_delay_s: float = 0.0
 
     @cached_property
     def limits(self) -> dict[LinkKind, float]:
@@ -67,7 +73,7 @@ class Load:
 
     def using(self, efficiency: Mapping[LinkKind, float]) -> "Load":
         """Return the load of software that fills only these shares of some kinds of link inside a node."""
-        costs = np.array([1 / efficiency.get(link.kind, 1.0) for link in self.cluster.node_graph.links])
+        costs = np.array([1 / efficiency.get(link.kind, 1.0) for link in self.cluster.inner_links])
         return replace(self, templates=self.templates * costs)
 
     @property
@@ -86,33 +92,28 @@ class Links:
     load: Floats  # one row for each load
 
 
-@dataclass(frozen=True, eq=False)
-class NodeGroup:
-    """Consecutive nodes of one kind."""
-
-    node: Node
-    graph: NodeGraph
-    numbers: range
-
-
 class Cluster:
-    """At least `nodes` nodes of a topology. With `sockets_only` the library speaks nothing but TCP."""
+    """At least `nodes` nodes of a topology. With `sockets_only` the library speaks nothing but TCP.
+
+    Every node is given the links of all kinds of node, and carries bytes only on its own kind's. `node_graph` and
+    `nic_link` are those for which the job's collectives are laid out.
+    """
 
     def __init__(self, topology: Topology, nodes: int, sockets_only: bool = False) -> None:
         network = topology.network
         if nodes > MAX_NODES or nodes * topology.node.devices > MAX_DEVICES:
             raise InputError(f"{nodes:,} nodes pass the limit of {MAX_NODES:,} nodes or {MAX_DEVICES:,} devices")
         self.topology = topology
-        self.nic_link = network.link.over_tcp() if sockets_only else network.link
+        link = network.link.over_tcp() if sockets_only else network.link
         try:
-            payload = self.nic_link.bandwidth * self.nic_link.payload_share
-            self.fabric = SHAPES[network.shape](topology, network.nodes or nodes, payload)
+            payload = link.bandwidth * link.payload_share
+            self.fabric = SHAPES[network.shape](_with_most_nics(topology), network.nodes or nodes, payload)
         except InputError as error:
             raise InputError(f"{topology.name}: {error}") from None
         self.size = self.fabric.nodes
-        graph = node_graph_of(topology.node, self.nic_link, sockets_only)
-        self.groups = (NodeGroup(topology.node, graph, range(self.size)),)
-        self.node_graph = graph  # routes inside nodes are those of the one group
+        if topology.node_groups and self.size != network.nodes and (network.hosts or len(network.dimensions or ()) > 1):
+            cause = f"their counts add up to {network.nodes}, and the network has {counted(self.size, 'node')}"
+            raise InputError(f"{topology.name}: node_groups: {cause}")
         if nodes > (has := min(self.size, network.nodes or self.size)):
             raise InputError(f"{topology.name}: the cluster has {counted(has, 'node')}, and {nodes:,} were asked for")
         self._check_faults(has)
@@ -121,13 +122,41 @@ class Cluster:
         # A cluster that grows to fit the job holds only the nodes of each domain that the job takes.
         self.domain_nodes = per_domain if network.nodes or network.shape == "graph" else self._segment
         self._job_nodes = nodes
-        self._kinds = np.array([KINDS.index(link.kind) for link in self.node_graph.links])
+        taken = self.placement()[:nodes] if topology.node_groups or topology.only else np.arange(0)
+        if topology.only and len(taken) < nodes:
+            cause = f"{' and '.join(topology.only)} has {counted(len(taken), 'node')}, and {nodes:,} were asked for"
+            raise InputError(f"{topology.name}: {cause}")
+        self.groups = groups_of(topology, self.size, taken, sockets_only)
+        self._lay_out_for(plainest(self.groups_among(taken)))
+        self.inner_links = [link for group in self.groups for link in group.graph.links]
+        self._capacity = np.concatenate([group.graph.capacity for group in self.groups])
+        self._kinds = np.array([KINDS.index(link.kind) for link in self.inner_links])
         self._degraded: dict[int, Floats] = {}
         for fault in topology.degraded_links:
             if fault.node is not None and fault.node < self.size:
-                capacity = self._degraded.setdefault(fault.node, self.node_graph.capacity.copy())
-                for nic in range(topology.node.nics) if fault.nic is None else [fault.nic]:
-                    capacity[self.node_graph.nic_links(nic)] *= fault.factor
+                (group,) = self.groups_among(np.array([fault.node]))
+                lost = np.zeros(len(group.graph.links))
+                for nic in range(group.kind.node.nics) if fault.nic is None else [fault.nic]:
+                    lost[group.graph.nic_links(nic)] = 1.0
+                capacity = self._degraded.setdefault(fault.node, self._capacity.copy())
+                capacity[side_by_side(self.groups, group, lost) > 0] *= fault.factor
+
+    def _lay_out_for(self, group: NodeGroup) -> None:
+        self.node_graph, self.nic_link = group.graph, group.graph.nic_link
+
+    def groups_among(self, nodes: Ints) -> list[NodeGroup]:
+        return [group for group in self.groups if len(self.groups) == 1 or group.holds(nodes).any()]
+
+    def group_numbers(self, nodes: Ints) -> Ints:
+        return np.searchsorted([group.numbers.stop for group in self.groups], nodes, side="right")
+
+    def seen_by(self, nodes: Ints) -> "Cluster":
+        """Return the same cluster, laid out for a collective among these nodes."""
+        if len(self.groups) == 1:
+            return self
+        view = copy(self)
+        view._lay_out_for(plainest(self.groups_among(nodes)))
+        return view
 
     def _check_faults(self, nodes: int) -> None:
         """A cluster that grows reaches any node in the end; one of a fixed size does not."""
@@ -142,8 +171,26 @@ class Cluster:
                     raise InputError(f"{topology.name}: {key}: there is no {what} {at}; they are 0 to {count - 1}")
 
     def placement(self) -> Ints:
-        """Return all the nodes, in the order that jobs take them."""
+        """Return all the nodes that jobs may take, in the order that they take them."""
         nodes = np.arange(min(self.size, self.topology.network.nodes or self.size))
+        order = self._ordered(nodes)
+        if self.topology.only:
+            order = order[np.isin(order, np.concatenate([self._named(name) for name in self.topology.only]))]
+        sites = self.fabric.sites
+        return sites.in_job_order(order, self._job_nodes) if sites and self.topology.placement == "packed" else order
+
+    def _named(self, name: str) -> Ints:
+        """Return the nodes of a group or a site. Raises InputError if there is none of that name."""
+        kinds, sites = self.topology.node_groups, self.fabric.sites
+        if sites and name in sites.names:
+            return np.flatnonzero(sites.of_node == sites.names.index(name))
+        if name not in (names := [kind.name for kind in kinds]):
+            known = [*names, *(sites.names if sites else ())]
+            hint = suggest(name, known) if known else "the topology has neither"
+            raise InputError(f'{self.topology.name}: only: "{name}" is no node group or site; {hint}')
+        return np.flatnonzero(np.repeat([kind.name == name for kind in kinds], [kind.count for kind in kinds]))
+
+    def _ordered(self, nodes: Ints) -> Ints:
         if self.topology.placement == "random":
             return np.random.default_rng(self.topology.seed).permutation(nodes)
         if self.topology.placement == "spread":
@@ -161,9 +208,10 @@ class Cluster:
         terms: dict[bytes, tuple[Floats, Floats]] = {}
         fabric = np.zeros(len(self.fabric.capacity))
         flows, shares = [0.0, 0.0], [0.0, 0.0]  # by the node's own links, and by the network
+        longest_delay_s = 0.0
 
-        def add(lanes: tuple[Flow, ...], counts: Sequence[Floats], templates: Sequence[Floats], by_nic: bool) -> None:
-            for count, template in zip(counts, templates, strict=True):
+        def add(lanes: tuple[Flow, ...], counts: Sequence[Floats], routed: _Routed, by_nic: bool) -> None:
+            for count, template in self._by_group(lanes, counts, routed):
                 total = terms.setdefault(template.tobytes(), (np.zeros(self.size), template))[0]
                 total += count
             senders = float(counts[0].sum())
@@ -172,26 +220,42 @@ class Cluster:
 
         for part in traffic:
             if isinstance(part, IntraNode):
-                add(part.lanes, [tally(part.nodes, self.size)], [self.node_graph.inside(part.lanes)], by_nic=False)
+                add(part.lanes, [tally(part.nodes, self.size)], _inside, by_nic=False)
                 continue
             sent, received, on_fabric = self._between(part)
             if local := self._within_domains(part):
                 local_sent, local_received, spared = self._between(local)
-                add(part.lanes, [local_sent, local_received], self.node_graph.within_domain(part.lanes), by_nic=False)
+                add(part.lanes, [local_sent, local_received], NodeGraph.within_domain, by_nic=False)
                 sent, received = sent - local_sent, received - local_received
                 on_fabric = np.where(on_fabric > spared * (1 + 1e-9), on_fabric - spared, 0.0)
-            add(part.lanes, [sent, received], self.node_graph.outside(part.lanes), by_nic=True)
+            add(part.lanes, [sent, received], NodeGraph.outside, by_nic=True)
             fabric += on_fabric
+            if not isinstance(part, InSwitchReduce):
+                longest_delay_s = max(longest_delay_s, self.fabric.longest_delay_s(part))
         crosses = flows[1] > 0
         further_switches = max(0.0, fabric.sum() / shares[1] - self.fabric.first_hops) if crosses else 0.0
         return Load(
             self,
             np.array([counts for counts, _ in terms.values()]).reshape(len(terms), self.size),
-            np.array([template for _, template in terms.values()]).reshape(len(terms), len(self.node_graph.links)),
+            np.array([template for _, template in terms.values()]).reshape(len(terms), len(self.inner_links)),
             fabric,
             shares[crosses] / flows[crosses] if flows[crosses] else 1.0,
             self.nic_link.latency_s + further_switches * SWITCH_S[self.nic_link.transport],
+            float(fabric @ self.fabric.delay_s) / shares[1] if crosses and self.fabric.delay_s is not None else 0.0,
+            longest_delay_s,
         )
+
+    def _by_group(
+        self, lanes: tuple[Flow, ...], counts: Sequence[Floats], routed: _Routed
+    ) -> Iterator[tuple[Floats, Floats]]:
+        """Yield how many times each node carries a pattern of bytes on its links, and that pattern."""
+        if len(self.groups) == 1:
+            yield from zip(counts, routed(self.node_graph, lanes), strict=True)
+            return
+        for group in self.groups_among(np.flatnonzero(np.sum(counts, axis=0))):
+            own = group.holds(np.arange(self.size))
+            for count, template in zip(counts, routed(group.graph, group.own(lanes)), strict=True):
+                yield count * own, side_by_side(self.groups, group, template)
 
     def _within_domains(self, part: PointToPoint | AllToAll | InSwitchReduce) -> PointToPoint | None:
         """Return those flows between nodes that NVLink carries in place of the network."""
@@ -247,9 +311,9 @@ class Cluster:
 
     def links(self, loads: Sequence[Load], nodes: Ints, fabric: Ints | None = None) -> Links:
         """Return every link of these nodes, and these of the `fabric`; by default all."""
-        per_node, in_fabric = len(self.node_graph.links), len(self.fabric.capacity)
+        per_node, in_fabric = len(self.inner_links), len(self.fabric.capacity)
         fabric = np.arange(in_fabric) if fabric is None else fabric
-        capacity = [self._degraded.get(node, self.node_graph.capacity) for node in nodes.tolist()]
+        capacity = [self._degraded.get(node, self._capacity) for node in nodes.tolist()]
         rows = [
             np.concatenate([load.fabric[fabric], (load.counts[:, nodes].T @ load.templates).ravel()]) for load in loads
         ]
@@ -263,8 +327,18 @@ class Cluster:
     def link_name(self, link: int) -> str:
         if link < len(self.fabric.capacity):
             return self.fabric.link_name(link)
-        node, local = divmod(link - len(self.fabric.capacity), len(self.node_graph.links))
-        return f"node {node}: {self.node_graph.links[local].name}"
+        node, local = divmod(link - len(self.fabric.capacity), len(self.inner_links))
+        return f"node {node}: {self.inner_links[local].name}"
+
+
+def _inside(node_graph: NodeGraph, lanes: tuple[Flow, ...]) -> tuple[Floats]:
+    return (node_graph.inside(lanes),)
+
+
+def _with_most_nics(topology: Topology) -> Topology:
+    """Return the topology that the fabric is built for: it has a rail, and uplinks, for every NIC of any node."""
+    nodes = [kind.node for kind in topology.node_groups]
+    return topology.model_copy(update={"node": max(nodes, key=lambda node: node.nics)}) if nodes else topology
 
 
 def _segment(nodes: int, per_domain: int) -> int:

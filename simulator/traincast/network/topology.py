@@ -1,5 +1,6 @@
-"""The topology file: a kind of node, the network between nodes, and what is wrong with either."""
+"""The topology file: the kinds of node, the network between nodes, and what is wrong with either."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from traincast.files.schema import (
     Ratio,
     SecondsOrZero,
     Section,
+    Size,
     invalid,
 )
 from traincast.network.links import NcclAlgorithm, NetworkLink, NodeLink
@@ -25,6 +27,7 @@ from traincast.network.links import NcclAlgorithm, NetworkLink, NodeLink
 VERSION = 1
 MAX_DEVICES_PER_NODE = 128
 MAX_DEVICES = 2**22
+MAX_GROUPS = 16
 
 PerNode = Annotated[Count, Field(le=MAX_DEVICES_PER_NODE)]
 NodeCount = Annotated[Count, Field(le=MAX_NODES)]
@@ -130,6 +133,8 @@ class GraphLink(Section):
     bandwidth: Bandwidth | None = None
     """Line rate of one cable; by default that of the network's link."""
     count: Annotated[Count, Field(le=1024)] = 1
+    latency: Annotated[SecondsOrZero, Field(le=2)] = 0.0
+    """One way, besides that of the network's link: half of what ping shows between two sites."""
 
 
 class Network(Section):
@@ -153,6 +158,8 @@ class Network(Section):
     hosts: Annotated[tuple[str, ...], OneOrMany] | None = None
     """A graph's nodes, in the order that ranks fill them. Ranges such as gpu[01-16] are expanded."""
     links: tuple[GraphLink, ...] | None = None
+    window: Annotated[Size, Field(ge=1024)] | None = None
+    """The most that one connection has under way on a link with a latency. By default, Linux's and NCCL's own limit."""
 
     @model_validator(mode="after")
     def _fits_its_shape(self) -> Self:
@@ -171,11 +178,14 @@ class Network(Section):
         return self
 
 
+Slowdown = Annotated[Positive, Field(ge=1, le=1000)]
+
+
 class SlowNode(Section):
     node: Index
     device: Index | None = None
     """One device of `node`; by default all of them."""
-    slowdown: Annotated[Positive, Field(ge=1, le=1000)]
+    slowdown: Slowdown
     """How many times longer its compute takes."""
 
 
@@ -264,6 +274,25 @@ class Purchase(Section):
     """The share of that time in which it does useful work."""
 
 
+class GroupNetwork(Section):
+    link: NetworkLink
+    """The NICs of a group's nodes."""
+
+
+class NodeKind(Section):
+    """Consecutive nodes that are alike. What it leaves out is as in the topology that it `extends`, or in its own."""
+
+    count: NodeCount
+    name: str = ""
+    """By default, that of its device."""
+    extends: str | None = None
+    node: Node
+    network: GroupNetwork
+    slowdown: Slowdown = 1.0
+    """How many times longer its compute takes than that of its device, or than the trace."""
+    purchase: Purchase | None = None
+
+
 class Topology(Section):
     version: Literal[1] = 1
     name: str = "cluster"
@@ -272,6 +301,10 @@ class Topology(Section):
     """Assumptions to show with every result."""
     node: Node
     network: Network
+    node_groups: Annotated[tuple[NodeKind, ...], Field(max_length=MAX_GROUPS)] = ()
+    """Several kinds of node, in the order that jobs take them."""
+    only: Annotated[tuple[str, ...], OneOrMany] = ()
+    """Jobs keep to these node groups or sites."""
     placement: Placement = "packed"
     seed: Index = 0
     """For random placement and ECMP's hash."""
@@ -281,14 +314,53 @@ class Topology(Section):
     collectives: Library = Library()
     calibration: Calibration | None = None
 
+    def settled(self) -> "Topology":
+        """Return it with its groups named, its size theirs, and `node` that of the first group that jobs take."""
+        if not self.node_groups:
+            return self
+        kinds: list[NodeKind] = []
+        for at, kind in enumerate(self.node_groups):
+            name = kind.name or (kind.node.device and Path(kind.node.device).name.removesuffix(".yaml"))
+            others = [one.name for one in (*kinds, *self.node_groups[at + 1 :])]
+            name = name if name and name not in others else f"{name or 'group'}-{at}"
+            kinds.append(kind.model_copy(update={"name": name}))
+        first = next((kind for kind in kinds if kind.name in self.only), kinds[0])
+        network = self.network.model_copy(update={"nodes": sum(kind.count for kind in kinds)})
+        return self.model_copy(update={"node_groups": tuple(kinds), "node": first.node, "network": network})
+
+    def _node_at(self, number: int) -> Node:
+        for kind in self.node_groups:
+            if (number := number - kind.count) < 0:
+                return kind.node
+        return self.node
+
+    @model_validator(mode="after")
+    def _groups_agree(self) -> Self:
+        kinds = self.node_groups
+        total, names = sum(kind.count for kind in kinds), [kind.name for kind in kinds if kind.name]
+        if kinds and self.network.nodes not in (None, total):
+            raise invalid(
+                "node_groups", f"their counts add up to {total:,}, and network.nodes is {self.network.nodes:,}"
+            )
+        if total > MAX_NODES:
+            raise invalid("node_groups", f"{total:,} nodes pass the limit of {MAX_NODES:,}")
+        if len(set(names)) < len(names):
+            raise invalid("node_groups", "two of them have the same name")
+        if any(
+            kind.node.domain_nodes != kinds[0].node.domain_nodes or kind.count % kind.node.domain_nodes
+            for kind in kinds
+        ):
+            raise invalid("node_groups", "all must have NVLink domains of equally many nodes, and whole ones")
+        return self
+
     @model_validator(mode="after")
     def _faults_exist(self) -> Self:
         for slow in self.slow_nodes:
-            if slow.device is not None and slow.device >= (devices := self.node.devices):
+            if slow.device is not None and slow.device >= (devices := self._node_at(slow.node).devices):
                 raise invalid("slow_nodes", f"there is no device {slow.device}; they are 0 to {devices - 1}")
         for fault in self.degraded_links:
             if fault.leaf is not None and "oversubscription" not in SIZE_KEYS[self.network.shape]:
                 raise invalid("degraded_links", f"the shape {self.network.shape} has no leaf with uplinks")
-            if fault.nic is not None and fault.nic >= self.node.nics:
-                raise invalid("degraded_links", f"there is no nic {fault.nic}; they are 0 to {self.node.nics - 1}")
+            if fault.nic is not None and fault.nic >= (nics := self._node_at(fault.node or 0).nics):
+                raise invalid("degraded_links", f"there is no nic {fault.nic}; they are 0 to {nics - 1}")
         return self

@@ -6,7 +6,7 @@ import yaml
 from pydantic import BaseModel
 
 from traincast.network.links import NetworkLink, NodeLink, catalogue
-from traincast.network.topology import Topology
+from traincast.network.topology import NodeKind, Topology
 
 
 class _Dumper(yaml.SafeDumper):
@@ -28,8 +28,18 @@ _Dumper.add_representer(tuple, lambda dumper, data: dumper.represent_sequence("t
 def topology_yaml(topology: Topology, comment: str = "") -> str:
     """Return the text of a file that loads as `topology`, to eight digits."""
     data = {"version": topology.version} | _section(topology)
+    if topology.node_groups:
+        data["node_groups"] = [_group(kind, topology) for kind in topology.node_groups]
     heading = "".join(f"# {line}\n" for line in comment.splitlines())
     return heading + yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=120, allow_unicode=True)
+
+
+def _group(kind: NodeKind, topology: Topology) -> dict[str, Any]:
+    """A group is read over the topology's node, so it states what differs from that, defaults too, and its price."""
+    node = {key: value for key, value in kind.node if value != getattr(topology.node, key)}
+    if kind.node.price_per_hour is not None:
+        node["price_per_hour"] = kind.node.price_per_hour
+    return _section(kind) | {"node": {key: _value(key, value, False) for key, value in node.items()}}
 
 
 def _section(section: BaseModel) -> dict[str, Any]:

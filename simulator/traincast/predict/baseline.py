@@ -42,8 +42,8 @@ def baseline_of(case: Case, job: Job) -> Job:
 
 
 def per_gpu_rate(job: Job, step_s: float) -> float:
-    """Return a GPU's samples a second; or its passes, where the batch is not known."""
-    return (job.samples or job.passes_per_step) / (job.ranks * step_s)
+    """Return a GPU's samples a second; or its passes, where the batch is not known. Mixed GPUs count by their speed."""
+    return (job.samples or job.passes_per_step) / (job.ranks * job.mean_speed * step_s)
 
 
 def one_replica(job: Job) -> Job:
@@ -71,4 +71,8 @@ def _healthy(job: Job, nodes: int, per_node: int) -> Job:
         )
     elif topology.slow_nodes or topology.degraded_links:
         topology = topology.model_copy(update={"slow_nodes": (), "degraded_links": ()})
+    if topology.node_groups:  # its nodes are all of the first kind, whose times the workload has
+        first = next(kind for kind in topology.node_groups if kind.node == topology.node)
+        network = topology.network.model_copy(update={"link": first.network.link})
+        topology = topology.model_copy(update={"node_groups": (), "only": (), "network": network})
     return place(job.workload, settings, topology, nodes, per_node)

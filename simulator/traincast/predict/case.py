@@ -1,6 +1,7 @@
 """One point of a study: a workload, a topology, and the keys that an experiment or `--set` may give."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -17,8 +18,10 @@ from traincast.files.text import path_from
 from traincast.models.architecture import Architecture
 from traincast.network.load import overridden, to_topology
 from traincast.network.topology import Network, Node, Topology
-from traincast.strategies.build import memory_of, place
+from traincast.strategies.allocation import allocate
+from traincast.strategies.build import fullest_part, memory_of, place
 from traincast.strategies.job import Job
+from traincast.strategies.mixed import with_parts
 from traincast.units import KIB
 from traincast.workloads.load import WorkloadSource
 from traincast.workloads.workload import Workload
@@ -41,12 +44,17 @@ class Case:
 
     @property
     def devices(self) -> int:
+        if self.topology.node_groups and not self.settings.devices_per_node:
+            with suppress(InputError):  # its job then says that there are too few nodes
+                return allocate(self.topology, self.settings.nodes).ranks
         return self.settings.nodes * (self.settings.devices_per_node or self.topology.node.devices)
 
     @cached_property
     def source(self) -> WorkloadSource:
-        device = self.settings.device or self.topology.node.device
-        return WorkloadSource.of(self.workload_name, self.settings, device, self.folder)
+        return self._source_on(self.topology.node)
+
+    def _source_on(self, node: Node) -> WorkloadSource:
+        return WorkloadSource.of(self.workload_name, self.settings, self.settings.device or node.device, self.folder)
 
     @cached_property
     def architecture(self) -> Architecture | None:
@@ -70,7 +78,9 @@ class Case:
         return self.source.workload(self.config, node.nvlink_domain or node.devices)
 
     def device(self, job: Job) -> Device | None:
-        """Return the job's GPU, if it is a known one."""
+        """Return the job's GPU, if it is a known one; on mixed nodes, the kind whose memory is fullest."""
+        if job.parts or job.span:
+            return fullest_part(job).device
         if job.workload.on_cpu:
             return None
         return self.source.device or match_device(job.workload.device)
@@ -87,15 +97,28 @@ class Case:
 
     def files(self) -> list[Path]:
         """Return the files that it reads when it runs."""
-        given = self.settings
-        names = (*self.workload_name, given.like, given.device, given.traced_on, self.topology.node.device)
+        given, topology = self.settings, self.topology
+        devices = [topology.node.device, *(kind.node.device for kind in topology.node_groups)]
+        names = (*self.workload_name, given.like, given.device, given.traced_on, *devices)
         paths = [path_from(self.folder, name) for name in names if name]
         inner = [file for path in paths if path.is_dir() for file in sorted(path.iterdir()) if file.name[0] != "."]
         return [path for path in paths + inner if path.is_file()]
 
     def job(self) -> Job:
         """Raises InputError if the hardware or the model cannot take this layout."""
-        return place(self.workload(), self.config, self.topology, self.settings.nodes, self.settings.devices_per_node)
+        job = place(self.workload(), self.config, self.topology, self.settings.nodes, self.settings.devices_per_node)
+        return _mixed(self, job) if self.topology.node_groups else job
+
+    def priced_on(self, node: Node, config: JobConfig) -> tuple[Workload, Device | None]:
+        """Return the workload on one kind of node, and that node's GPU if it is a known one."""
+        source = self._source_on(node)
+        workload = source.workload(config, node.nvlink_domain or node.devices)
+        return workload, None if workload.on_cpu else source.device or match_device(workload.device)
+
+
+@lru_cache(maxsize=32)
+def _mixed(case: Case, job: Job) -> Job:
+    return with_parts(job, case.priced_on)
 
 
 def unknown_key(key: str, others: Iterable[str] = ()) -> str:

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 from traincast.devices.catalogue import match_device
 from traincast.errors import InputError
 from traincast.network.cluster import Cluster
+from traincast.network.topology import NodeKind
 from traincast.predict.case import Case
-from traincast.strategies.job import Allocation
+from traincast.strategies.allocation import Allocation
 from traincast.units import format_amount
 
 Pricing = Literal["rent", "buy"]
@@ -23,20 +24,22 @@ class _Owning(NamedTuple):
 
 def cost_per_hour(allocation: Allocation, pricing: Pricing) -> float | None:
     """Return None for a rented node with no price. A whole node is paid for, however few devices are used."""
-    topology, nodes = allocation.cluster.topology, allocation.node_count
+    groups = allocation.nodes_by_group.items()
     if pricing == "buy":
-        return nodes * _owning_a_node(allocation.cluster).per_hour
+        return sum(count * _owning_a_node(allocation.cluster, group.kind).per_hour for group, count in groups)
     total = 0.0
-    for group, count in allocation.nodes_by_group.items():
-        if group.node.price_per_hour is None:
+    for group, count in groups:
+        node, link = group.kind.node, group.kind.network.link
+        if node.price_per_hour is None:
             return None
-        total += count * (group.node.price_per_hour + group.node.nics * (topology.network.link.price_per_hour or 0))
+        total += count * (node.price_per_hour + node.nics * (link.price_per_hour or 0))
     return total
 
 
 def purchase_cost(allocation: Allocation) -> float:
     """Return what the job's nodes and their share of the network cost to buy."""
-    return allocation.node_count * _owning_a_node(allocation.cluster).price
+    groups = allocation.nodes_by_group.items()
+    return sum(count * _owning_a_node(allocation.cluster, group.kind).price for group, count in groups)
 
 
 def format_money(amount: float, currency: str) -> str:
@@ -59,10 +62,10 @@ def stale_prices(cases: Iterable[Case]) -> list[str]:
     ]
 
 
-def _owning_a_node(cluster: Cluster) -> _Owning:
+def _owning_a_node(cluster: Cluster, kind: NodeKind) -> _Owning:
     """A node comes with its share of the network."""
-    topology, link = cluster.topology, cluster.topology.network.link
-    purchase, nics = topology.purchase, topology.node.nics
+    topology, link = cluster.topology, kind.network.link
+    purchase, nics = kind.purchase, kind.node.nics
     if purchase is None:
         raise InputError(
             f'{topology.name}: "pricing: buy" needs purchase, with node_price, node_watts and price_per_kwh'

@@ -11,8 +11,9 @@ from traincast.collectives.transfer import Transfer
 from traincast.config.settings import Settings
 from traincast.files.document import Document
 from traincast.network.load import to_topology
+from traincast.strategies.allocation import allocate
 from traincast.strategies.build import configured
-from traincast.strategies.job import Job, allocate
+from traincast.strategies.job import Job
 from traincast.workloads.workload import Workload
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from traincast.engine.breakdown import Breakdown, LinkUse, break_down, busiest_links
 from traincast.engine.simulate import simulate
 from traincast.predict.baseline import one_replica, per_gpu_rate
+from traincast.predict.cluster_notes import cluster_notes, window_bound_s
 from traincast.predict.traced_traffic import traffic_notes
 from traincast.strategies.build import build_program
 from traincast.strategies.job import Job
@@ -84,7 +85,7 @@ def predict(
     """
     baseline = baseline or one_replica(job)
     uncertainty = uncertainty or prior(job)
-    program, scales, workload = build_program(job), uncertainty.centre, job.workload
+    program, scales = build_program(job), uncertainty.centre
     result = simulate(program, scales, record=True)
     breakdown = break_down(result, scales)
     links = busiest_links(result, scales)
@@ -102,13 +103,13 @@ def predict(
         interval=interval_of(program, uncertainty, result.step_s) if with_interval else Interval(),
         breakdown=breakdown,
         links=tuple(links),
-        bottleneck=bottleneck(breakdown, links, result.step_s),
+        bottleneck=bottleneck(breakdown, links, result.step_s, window_bound_s(job, program)),
         methods=tuple(used),
         basis=uncertainty.basis,
         notes=(
-            *workload.provenance.notes,
+            *dict.fromkeys(note for part in job.parts or (job,) for note in part.workload.provenance.notes),
             *job.allocation.cluster.topology.notes,
-            *job.allocation.cluster.node_graph.assumptions,
+            *cluster_notes(job, program),
             *program.notes,
             *traffic_notes(job, program),
             *_baseline_note(job, baseline, efficiency),
@@ -125,9 +126,11 @@ def _baseline_note(job: Job, baseline: Job, efficiency: float) -> list[str]:
     return notes
 
 
-def bottleneck(parts: Breakdown, links: list[LinkUse], step_s: float) -> str:
+def bottleneck(parts: Breakdown, links: list[LinkUse], step_s: float, window_s: float = 0.0) -> str:
     """Name what costs the step most besides its own compute."""
     through = "latency" if parts.latency_share > 0.5 or not links else LINK_WORDS[links[0].kind]
+    if window_s > parts.exposed_comm_s / 2:
+        through = "the window between sites"
     losses = {
         f"communication: {through}": parts.exposed_comm_s,
         "pipeline bubble": parts.bubble_s,

@@ -11,6 +11,7 @@ from traincast.predict.baseline import baseline_of
 from traincast.predict.case import Case
 from traincast.predict.cost import Pricing, cost_per_hour, purchase_cost
 from traincast.predict.prediction import Prediction, predict
+from traincast.predict.subclusters import faster_subcluster
 from traincast.strategies.buckets import item_bytes
 from traincast.strategies.build import build_program, memory_of, stage_memories
 from traincast.strategies.job import Job
@@ -57,6 +58,7 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
     prediction = predict(job, uncertainty, baseline=baseline_of(case, job))
     if _slowness_unexplained(request.evidence):
         prediction = replace(prediction, bottleneck=NOT_SHOWN)
+    prediction = replace(prediction, notes=(*faster_subcluster(case, job, uncertainty.centre), *prediction.notes))
     memory = memory_of(job)
     return prediction, prediction.figures() | _model_figures(case, job, prediction) | {
         "batch": job.workload.batch,
@@ -75,12 +77,14 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
 
 def _model_figures(case: Case, job: Job, prediction: Prediction) -> Row:
     """MFU counts the model's own FLOPs, nothing recomputed, against the dense peak of the job's precision."""
-    workload, mesh, device, rate = job.workload, job.mesh, case.device(job), prediction.samples_per_s
+    workload, mesh, rate = job.workload, job.mesh, prediction.samples_per_s
     row: Row = {axis: getattr(mesh, axis) for axis in ("tp", "pp", "cp", "ep", "dp")}
     row |= {"parameters": None, "tokens_per_s": None, "mfu": None}
     if (model := workload.model) and rate:
         row |= {"parameters": model.parameters, "tokens_per_s": rate * model.sequence}
-        row["mfu"] = device and rate * model.flops / (job.ranks * device.peak_flops(workload.precision))
+        gpus = [(part.own_ranks, case.device(part)) for part in job.parts or (job,)]
+        peaks = [count * device.peak_flops(workload.precision) for count, device in gpus if device]
+        row["mfu"] = rate * model.flops / sum(peaks) if len(peaks) == len(gpus) else None
     elif mesh.dp == job.ranks and mesh.ep == 1:
         trained = sum(one.bytes // item_bytes(one.dtype) for one in workload.gradients)
         row["parameters"] = None if workload.frozen_bytes else trained
@@ -91,7 +95,7 @@ def details(job: Job, prediction: Prediction) -> Row:
     """Return the keys of `predict --json` that hold more than one figure, and so are no columns of results.csv."""
     stages = stage_memories(job)
     return {
-        "memory": max(stages, key=lambda memory: memory.total).parts,
+        "memory": memory_of(job).parts,
         "stage_memory": [memory.parts for memory in stages],
         "exposed_comm_by_axis": dict(prediction.breakdown.exposed_by_axis),
         "link_bytes": {link.kind: link.bytes for link in prediction.links},

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from traincast.network.topology import Topology
+from traincast.network.links import NetworkLink
+from traincast.network.topology import Node, Topology
 from traincast.predict.prediction import Prediction
 from traincast.report.page import Block, Bullets, Folded, Heading, Text
-from traincast.units import format_bit_rate
+from traincast.units import counted, format_bit_rate, format_seconds
 from traincast.workloads.workload import Workload
 
 MAX_LISTED = 12
@@ -21,12 +22,23 @@ def some(items: list[str]) -> list[str]:
 
 
 def describe(topology: Topology) -> str:
-    node, network = topology.node, topology.network
+    network = topology.network
+    groups = [
+        f"{counted(kind.count, 'node')} of {_node(kind.node, kind.network.link)}" for kind in topology.node_groups
+    ]
+    nodes = ". ".join(groups) or _node(topology.node, network.link)
+    thin = f", oversubscribed {network.oversubscription:g}:1" if network.oversubscription != 1 else ""
+    delay_s = max((link.latency for link in network.links or ()), default=0.0)
+    far = f", with a link of {format_seconds(delay_s)}" if delay_s else ""
+    return f"{topology.name}: {nodes}; {network.shape}{thin}{far}; {topology.placement}."
+
+
+def _node(node: Node, link: NetworkLink) -> str:
     devices = f"{node.devices} x {node.device or 'the traced device'}"
     inside = f" on {node.link.name or node.link.kind}" if node.link and node.devices > 1 else ""
-    link = f"{network.link.label} ({format_bit_rate(network.link.bandwidth)}, {network.link.transport.upper()})"
-    thin = f", oversubscribed {network.oversubscription:g}:1" if network.oversubscription != 1 else ""
-    return f"{topology.name}: {devices}{inside}; {node.nics} x {link}; {network.shape}{thin}; {topology.placement}."
+    return (
+        f"{devices}{inside}; {node.nics} x {link.label} ({format_bit_rate(link.bandwidth)}, {link.transport.upper()})"
+    )
 
 
 def trust_in(predictions: Sequence[Prediction]) -> str:

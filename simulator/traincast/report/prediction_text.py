@@ -17,11 +17,15 @@ def heading(case: Case, job: Job) -> list[str]:
     whole = case.settings.global_batch
     batch = f"global batch {whole:,}" if whole else workload.batch and f"batch {workload.batch}"
     tokens = workload.model and f"{workload.model.sequence:,} tokens a sample"
-    step = ", ".join(part for part in (workload.device, batch, tokens, workload.precision) if part)
+    devices = " and ".join(dict.fromkeys(part.workload.device for part in job.parts or (job,)))
+    step = ", ".join(part for part in (devices, batch, tokens, workload.precision) if part)
     strategy = (
         f"ZeRO-{settings.zero_stage}" if settings.strategy == "fsdp" and settings.zero_stage < 3 else settings.strategy
     )
-    network = f"{topology.node.nics} x {job.allocation.cluster.nic_link.label}"
+    if settings.sync_every:
+        strategy = f"local-sgd over {strategy}"
+    graphs = (group.graph for group in job.allocation.nodes_by_group)
+    network = " and ".join(dict.fromkeys(f"{graph.node.nics} x {graph.nic_link.label}" for graph in graphs))
     software = f"{settings.framework} with {strategy}" if case.architecture else strategy
     lines = [f"{workload.name} ({step}), {software} on {topology.name} ({network})"]
     if split := [f"{axis} {size}" for axis in ("tp", "cp", "pp", "ep") if (size := getattr(job.mesh, axis)) > 1]:

@@ -2,15 +2,20 @@
 
 from collections import Counter
 
+import numpy as np
+
+from traincast.collectives.library import window_bytes
 from traincast.network.cluster import Cluster
 from traincast.network.node import NodeGraph
+from traincast.network.node_groups import NodeGroup
 from traincast.network.shapes.graph import Graph
 from traincast.network.topology import Topology
+from traincast.network.traffic import AllToAll
 from traincast.network.write import topology_yaml
-from traincast.predict.overview import SAMPLE_BYTES, SampleAllReduce, TopologyOverview
+from traincast.predict.overview import MAX_SITES_SHOWN, SAMPLE_BYTES, SampleAllReduce, TopologyOverview
 from traincast.report.page import Block, Bullets, Chart, Folded, Heading, TableBlock, Text, render_page
 from traincast.report.topology_drawing import draw_fabric, draw_node
-from traincast.units import GIB, counted, format_bit_rate, format_seconds
+from traincast.units import GIB, MIB, counted, format_bit_rate, format_seconds
 
 MAX_DRAWN_NODES = 256
 
@@ -25,8 +30,35 @@ def one_line(topology: Topology) -> list[str]:
 
 def summary(overview: TopologyOverview) -> list[tuple[str, str]]:
     cluster, topology = overview.cluster, overview.cluster.topology
-    node, network = topology.node, topology.network
-    node_graph, link = cluster.node_graph, network.link
+    network, rows = topology.network, list[tuple[str, str]]()
+    for group in cluster.groups:
+        if topology.node_groups:
+            rows.append((f"group {group.kind.name}", _group(group)))
+        rows += _node_rows(group)
+    rows += [
+        ("fabric", _fabric(cluster)),
+        *_site_rows(cluster),
+        ("placement", f"{topology.placement}, with {'ECMP' if network.routing == 'ecmp' else 'adaptive'} routing"),
+    ]
+    if topology.slow_nodes or topology.degraded_links:
+        faults = counted(len(topology.slow_nodes), "slow node"), counted(len(topology.degraded_links), "degraded link")
+        rows.append(("faults", ", ".join(faults)))
+    if fit := topology.calibration:
+        measured = " and ".join(fit.measured) or "nothing"
+        rows.append(("calibration", f"{measured} measured with {fit.library}, to {fit.error:.0%}: {fit.source}"))
+    for each in overview.all_reduces:
+        rows.append((f"all-reduce, {each.among or counted(each.nodes, 'node')}", _all_reduce(each)))
+    return rows
+
+
+def _group(group: NodeGroup) -> str:
+    numbers, slowdown = group.numbers, group.kind.slowdown
+    nodes = f"nodes {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 else f"node {numbers[0]}"
+    return nodes if slowdown == 1 else f"{nodes}, whose compute takes {slowdown:g} times as long"
+
+
+def _node_rows(group: NodeGroup) -> list[tuple[str, str]]:
+    node_graph, node, link = group.graph, group.kind.node, group.kind.network.link
     sockets = len({switch.socket for switch in node_graph.switches})
     pcie = max(each.bandwidth for each in node_graph.links if each.kind == "pcie")
     rows = [
@@ -38,18 +70,23 @@ def summary(overview: TopologyOverview) -> list[tuple[str, str]]:
         ),
         ("NICs", f"{node.nics} x {link.label}: {format_bit_rate(node.nics * link.bandwidth)} a node"),
         ("transport", f"{link.transport.upper()}, {link.payload_share:.1%} payload, {format_seconds(link.latency_s)}"),
-        ("fabric", _fabric(cluster)),
-        ("placement", f"{topology.placement}, with {'ECMP' if network.routing == 'ecmp' else 'adaptive'} routing"),
     ]
-    if topology.slow_nodes or topology.degraded_links:
-        faults = counted(len(topology.slow_nodes), "slow node"), counted(len(topology.degraded_links), "degraded link")
-        rows.append(("faults", ", ".join(faults)))
-    if node.price_per_hour:
-        rows.append(("price", f"{node.price_per_hour:g} a node-hour"))
-    if fit := topology.calibration:
-        measured = " and ".join(fit.measured) or "nothing"
-        rows.append(("calibration", f"{measured} measured with {fit.library}, to {fit.error:.0%}: {fit.source}"))
-    return rows + [(f"all-reduce, {counted(each.nodes, 'node')}", _all_reduce(each)) for each in overview.all_reduces]
+    return rows + ([("price", f"{node.price_per_hour:g} a node-hour")] if node.price_per_hour else [])
+
+
+def _site_rows(cluster: Cluster) -> list[tuple[str, str]]:
+    if not (sites := cluster.fabric.sites):
+        return []
+    nodes = np.arange(cluster.size)
+    delay_s, window = cluster.fabric.longest_delay_s(AllToAll(nodes, nodes, ())), window_bytes(cluster)
+    counts = Counter(sites.names[site] for site in sites.of_node).most_common(MAX_SITES_SHOWN)
+    names = [f"{name} ({counted(count, 'node')})" for name, count in counts]
+    if more := len(sites.names) - len(names):
+        names.append(f"and {more:,} more")
+    if not delay_s:
+        return [("sites", ", ".join(names))]
+    limit = f"a window of {window / MIB:.3g} MiB holds a connection to {format_bit_rate(window / (2 * delay_s))}"
+    return [("sites", ", ".join(names)), ("between sites", f"up to {format_seconds(delay_s)} one way; {limit}")]
 
 
 def _inside(node_graph: NodeGraph) -> str:
@@ -98,10 +135,11 @@ def topology_page(overview: TopologyOverview) -> str:
     blocks: list[Block] = [TableBlock(["", ""], summary(overview), text_columns=2)]
     if topology.notes:
         blocks += [Heading("Assumptions"), Bullets(topology.notes)]
-    blocks += [
-        Heading("One node"),
-        Chart(draw_node(cluster.node_graph), "Point at a part for its name, or at a link for its speed."),
-    ]
+    for group in cluster.groups:
+        blocks += [
+            Heading(f"One node of {group.kind.name}" if topology.node_groups else "One node"),
+            Chart(draw_node(group.graph), "Point at a part for its name, or at a link for its speed."),
+        ]
     blocks += [Heading("The fabric"), Chart(fabric, f"{part} {remark}")]
     blocks.append(Folded("As a file", [Text(topology_yaml(topology), "code")]))
     return render_page(topology.name, topology.description, blocks)

@@ -13,7 +13,7 @@ from traincast.network.shapes.graph import Graph
 from traincast.network.shapes.torus import Torus
 from traincast.report.sketch import MAX_LINES, Look, Point, Sketch
 from traincast.report.theme import INK, SERIES, series_colour
-from traincast.units import counted, format_bit_rate
+from traincast.units import counted, format_bit_rate, format_seconds
 
 _LOOKS = {
     "GPU": Look(SERIES[0], "square", "bottom center"),
@@ -22,6 +22,7 @@ _LOOKS = {
     "NVSwitch": Look(SERIES[2], "circle", "bottom center"),
     "socket": Look(INK, "square"),
 }
+_GROUP_SYMBOLS = ("square", "diamond", "triangle-up", "hexagon", "cross")
 
 
 def draw_node(node_graph: NodeGraph) -> go.Figure:
@@ -76,19 +77,38 @@ def draw_fabric(cluster: Cluster, nodes: int) -> tuple[go.Figure, str]:
         remark = _dragonfly(sketch, network.nodes_per_router or 1, network.routers_per_group or 1, nodes)
     else:
         remark = _tree(sketch, cluster, nodes)
+    looks = _LOOKS | _split_by_group(sketch, cluster)
     if any(len(lines) > MAX_LINES for lines in sketch.lines.values()):
         remark += f" Only {MAX_LINES:,} links of a kind are drawn."
-    rails = {f"rail {rail}": series_colour(rail, 0.7) for rail in range(cluster.topology.node.nics)}
+    rails = {f"rail {rail}": series_colour(rail, 0.7) for rail in range(_most_nics(cluster))}
     colours = {
         "node link": series_colour(5, 0.7),
         "switch link": INK if "rail 0" in sketch.lines else series_colour(1, 0.8),
         "global link": SERIES[3],
+        "link with latency": SERIES[3],
     }
-    return sketch.drawn(460, rails | colours, _LOOKS), remark
+    return sketch.drawn(460, rails | colours, looks), remark
+
+
+def _most_nics(cluster: Cluster) -> int:
+    return max(group.kind.node.nics for group in cluster.groups)
+
+
+def _split_by_group(sketch: Sketch, cluster: Cluster) -> dict[str, Look]:
+    """Make each group's nodes a kind of point of their own, and return how those look."""
+    if not cluster.topology.node_groups:
+        return {}
+    nodes, looks = sketch.kinds.pop("node"), {}
+    for at, group in enumerate(cluster.groups):
+        if own := nodes[group.numbers.start : group.numbers.stop]:
+            sketch.kinds[kind := f"{group.kind.name} node"] = own
+            sketch.details |= dict.fromkeys(own, f"{group.kind.name}, {counted(group.kind.node.devices, 'GPU')}")
+            looks[kind] = Look(SERIES[at % len(SERIES)], _GROUP_SYMBOLS[at % len(_GROUP_SYMBOLS)], "bottom center")
+    return looks
 
 
 def _tree(sketch: Sketch, cluster: Cluster, nodes: int) -> str:
-    network, nics = cluster.topology.network, cluster.topology.node.nics
+    network, nics = cluster.topology.network, _most_nics(cluster)
     rails = nics if network.shape == "rail" else 1
     size, rate = min(nodes, network.nodes_per_leaf or nodes), network.link.bandwidth * nics / rails
     leaves = -(-nodes // size)
@@ -112,8 +132,10 @@ def _tree(sketch: Sketch, cluster: Cluster, nodes: int) -> str:
             x, label = below[0] - 0.5 + len(below) * (rail + 0.5) / rails, f"rail\n{rail}" if rails > 1 else name
             sketch.point("leaf" if pods else "switch", name, x, 1, label)
             kind, by = (f"rail {rail}", f", by NIC {rail}") if rails > 1 else ("node link", "")
-            for node in below:
-                sketch.line(kind, f"node {node}", name, format_bit_rate(rate) + by)
+            for group in (group for group in cluster.groups if rail < group.kind.node.nics):
+                own = group.kind.network.link.bandwidth * (1 if network.shape == "rail" else group.kind.node.nics)
+                for node in (node for node in below if node in group.numbers):
+                    sketch.line(kind, f"node {node}", name, format_bit_rate(own) + by)
             if pods:
                 sketch.line("switch link", name, f"spine {leaf // per_pod}", format_bit_rate(uplink))
     remark = "Parallel cables, and the spine switches that they spread over, are drawn as one."
@@ -133,16 +155,20 @@ def _graph(sketch: Sketch, graph: Graph, nodes: int) -> str:
         for turn, at in enumerate(sorted(row, key=lambda at: fmean(below.get(at, [nodes + at])))):
             sketch.point("switch", wiring.switches[at], (turn + 0.5) / len(row), height + 1)
     drops = [
-        (host, wiring.switches[at], rate)
-        for host, own in zip(wiring.hosts, wiring.ports, strict=True)
+        (host, wiring.switches[at], rate, delay_s)
+        for host, own, delay_s in zip(wiring.hosts, wiring.ports, wiring.host_delay_s, strict=True)
         for at, rate in own
     ]
-    trunks = [(wiring.switches[one], wiring.switches[other], rate) for one, other, rate in wiring.trunks]
+    trunks = [
+        (wiring.switches[one], wiring.switches[other], rate, wiring.trunk_delay_s.get((one, other), 0.0))
+        for one, other, rate in wiring.trunks
+    ]
     for kind, cables in (("node link", drops), ("switch link", trunks)):
-        for (one, other, rate), count in Counter(cables).items():
+        for (one, other, rate, delay_s), count in Counter(cables).items():
             if one in sketch.points and other in sketch.points:
                 flat = sketch.points[one][1] == sketch.points[other][1]
-                sketch.line(kind, one, other, f"{count} x {format_bit_rate(rate)}", (0, 0.25 * flat))
+                speed = f"{count} x {format_bit_rate(rate)}" + (f", {format_seconds(delay_s)}" if delay_s else "")
+                sketch.line("link with latency" if delay_s else kind, one, other, speed, (0, 0.25 * flat))
     return "Switches stand by their distance from a node; parallel cables are drawn as one."
 
 

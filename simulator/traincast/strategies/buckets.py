@@ -79,7 +79,11 @@ def item_bytes(dtype: str) -> int:
 
 
 def sent_bytes(config: JobConfig, size: float, dtype: str) -> float:
-    """Return the size on the wire of `size` bytes of gradients."""
+    """Return the size on the wire of `size` bytes of gradients. Local SGD compresses only what joins its islands."""
+    return size if config.sync_every else compressed_bytes(config, size, dtype)
+
+
+def compressed_bytes(config: JobConfig, size: float, dtype: str) -> float:
     if config.compression in ("fp16", "bf16"):
         return size * 2 / item_bytes(dtype)
     if config.reduce_bits:

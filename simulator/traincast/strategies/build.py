@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 
 from traincast.config.resolve import JobConfig, resolve
 from traincast.config.settings import Settings
 from traincast.engine.program import Program, RankClass
 from traincast.errors import InputError
 from traincast.network.topology import Topology
+from traincast.strategies.across_sites import placed_on_sites
+from traincast.strategies.allocation import Allocation, allocate
 from traincast.strategies.handovers import handovers_of
 from traincast.strategies.jitter import jitter_of
-from traincast.strategies.job import Allocation, Job, allocate
+from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import SIMULATED_ROUNDS
 from traincast.strategies.memory import Memory, peak_memory
+from traincast.strategies.mixed_program import joined_program
 from traincast.strategies.schedules.schedule import Pipeline
 from traincast.strategies.stage import StageBuilder, stage_name
 from traincast.strategies.step import Segments
@@ -48,7 +51,7 @@ def _job(workload: ByIdentity[Workload], config: ByIdentity[JobConfig], allocati
         _check_pieces(job, 2 * stages * virtual * min(microbatches, SIMULATED_ROUNDS[0] * stages))
         _check_pieces(job, 2 * prod(job.shortened))
         job.passes(job.shortened, 0)
-    return job
+    return placed_on_sites(job)
 
 
 def place(workload: Workload, settings: Settings, topology: Topology, nodes: int, per_node: int | None = None) -> Job:
@@ -64,18 +67,31 @@ def extra_nodes(settings: Settings, nodes: int) -> int:
 
 
 def strategy_of(job: Job) -> Strategy:
-    kind = STRATEGIES[job.config.strategy]
+    kind = STRATEGIES["local-sgd" if job.config.sync_every else job.config.strategy]
     return kind(job) if kind.applies(job) else Strategy(job)
 
 
 def stage_memories(job: Job) -> list[Memory]:
+    if job.parts:
+        own = {part: stage_memories(part) for part in job.parts}
+        held = ([own[part][stage] for part in job.parts if stage in part.stages] for stage in job.stages)
+        return [max(memories, key=lambda memory: memory.total) for memories in held]
     strategy = strategy_of(job)
     return [peak_memory(job, stage, strategy.memory) for stage in range(job.pipeline.stages)]
 
 
 def memory_of(job: Job) -> Memory:
     """Return what the fullest device holds."""
-    return max(stage_memories(job), key=lambda memory: memory.total)
+    job = fullest_part(job)
+    return max(stage_memories(job)[job.stages.start : job.stages.stop], key=lambda memory: memory.total)
+
+
+@lru_cache(maxsize=8)
+def fullest_part(job: Job) -> Job:
+    """Return the part of a mixed job that needs the largest share of its GPUs' memory; of any other job, itself."""
+    if not job.parts:
+        return job
+    return max(job.parts, key=lambda part: memory_of(part).device / ((part.device and part.device.memory_bytes) or inf))
 
 
 @lru_cache(maxsize=8)
@@ -85,6 +101,8 @@ def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Progr
     Without `fold`, every repeat is spelt out, as it must be where other jobs share the links. Without `shorten`, a
     long pipeline keeps all its micro-batches, and a long pass all its layers.
     """
+    if job.parts:
+        return joined_program(job, lambda part: build_program(part, fold=fold, shorten=shorten))
     workload, settings, strategy = job.workload, job.config, strategy_of(job)
     drifting = strategy.drifting_groups()
     segments: Segments | None = {} if fold and not drifting else None
@@ -93,7 +111,7 @@ def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Progr
     pipeline = job.shortened if fold and shorten and not loads_data else job.pipeline
     _check_length(job, pipeline, fold)
 
-    handovers = handovers_of(job)
+    handovers = handovers_of(job.whole or job)
 
     def stage(number: int) -> StageBuilder:
         return StageBuilder(job, strategy, pipeline, number, segments, handovers, shorten)

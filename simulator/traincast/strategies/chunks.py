@@ -27,7 +27,9 @@ class Chunk:
         return [gradient for gradient in gradients if start <= gradient.ready_after < end]
 
 
-def chunks_of(workload: Workload, stages: Sequence[int], layout: JobConfig) -> list[Chunk]:
+def chunks_of(
+    workload: Workload, stages: Sequence[int], layout: JobConfig, cuts: Sequence[int] | None = None
+) -> list[Chunk]:
     """Return a chunk for each of `stages`. Raises InputError if the model cannot be cut so often."""
     if len(stages) == 1:
         start, end = timeline_of(workload).backward_start, timeline_of(workload).backward_end
@@ -35,10 +37,15 @@ def chunks_of(workload: Workload, stages: Sequence[int], layout: JobConfig) -> l
         return [Chunk(0, (0, start), (start, end), workload.blocks, *memory)]
     if not workload.blocks:
         raise InputError(f"pp: the layers of {workload.name} are not known, so it supports only data parallelism")
-    slots = _slots(workload, len(stages), layout.embedding_slots or layout.balance_stages)
-    cuts = _by_time(workload, slots, len(stages)) if layout.balance_stages else _by_count(slots, len(stages))
-    spans = pairwise([0, *cuts, len(workload.blocks)])
+    spans = pairwise([0, *(cuts or cuts_of(workload, len(stages), layout)), len(workload.blocks)])
     return [_chunk(stage, workload.blocks[start:end]) for stage, (start, end) in zip(stages, spans, strict=True)]
+
+
+def cuts_of(workload: Workload, count: int, layout: JobConfig, speeds: Sequence[float] | None = None) -> list[int]:
+    """Return the first block of each chunk after the first. With `speeds`, each chunk's work is in proportion."""
+    by_time = layout.balance_stages or speeds is not None
+    slots = _slots(workload, count, layout.embedding_slots or by_time)
+    return _by_time(workload, slots, speeds or [1.0] * count) if by_time else _by_count(slots, count)
 
 
 def _slots(workload: Workload, count: int, with_ends: bool) -> list[int]:
@@ -65,14 +72,15 @@ def _by_count(slots: list[int], count: int) -> list[int]:
     return [slots[at] for at in np.cumsum(sizes[:-1])]
 
 
-def _by_time(workload: Workload, slots: list[int], count: int) -> list[int]:
-    """Return the same. From the last chunk back, each comes as near as it can to an equal share of what is left."""
+def _by_time(workload: Workload, slots: list[int], speeds: Sequence[float]) -> list[int]:
+    """Return the same. From the last chunk back, each comes as near as it can to its share of what is left."""
     clock = timeline_of(workload).device_s
     block_s = [sum(clock[end] - clock[start] for start, end in (one.forward, one.backward)) for one in workload.blocks]
     before_s = np.cumsum([0.0, *block_s])[[*slots, len(block_s)]]
     cuts, end = [], len(slots)
-    for earlier in range(count - 1, 0, -1):
-        end = earlier + int(np.abs(before_s[earlier:end] - before_s[end] * earlier / (earlier + 1)).argmin())
+    for earlier in range(len(speeds) - 1, 0, -1):
+        left_s = before_s[end] * sum(speeds[:earlier]) / sum(speeds[: earlier + 1])
+        end = earlier + int(np.abs(before_s[earlier:end] - left_s).argmin())
         cuts.append(slots[end])
     return cuts[::-1]
 

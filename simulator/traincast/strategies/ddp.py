@@ -54,7 +54,11 @@ class Ddp(Strategy):
             step.run(bucket.ready_at if settings.overlap else None)
             if not settings.accumulate_in_buckets:
                 seconds, launch_s = _copy(workload, bucket, traced.copy_in_s, traced.copy_in_launch_s)
-                casts_s = 0.0 if settings.compression == "none" else copies.copy_s(workload, 1.5 * bucket.bytes, 2)
+                casts_s = (
+                    0.0
+                    if settings.compression == "none" or settings.sync_every
+                    else copies.copy_s(workload, 1.5 * bucket.bytes, 2)
+                )
                 step.work(f"copy into bucket {number}", "copy", seconds + casts_s, launch_s)
             # Each bucket takes the stream that has had the fewest bytes, which is the first to come free.
             stream, size = (

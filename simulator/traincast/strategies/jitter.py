@@ -19,6 +19,8 @@ def pass_s(job: Job) -> float:
 
 def alone_s(job: Job) -> float:
     """Return about how long a stage's step takes with free transfers: all its micro-batches, and one update."""
+    if job.parts:
+        return max(map(alone_s, job.parts))
     timeline = timeline_of(job.workload)
     repeated_s = float(max(timeline.device_s[timeline.backward_end], timeline.host_s[timeline.backward_end]))
     return (pass_s(job) + repeated_s * (job.config.accumulation - 1)) / job.config.pp

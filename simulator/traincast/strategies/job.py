@@ -1,22 +1,23 @@
 """A workload, the configuration that it trains with, and the nodes that it was given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import gcd, lcm
 from typing import Literal
 
 import numpy as np
 
 from traincast.collectives.communicator import Communicator
 from traincast.collectives.group import Group
-from traincast.collectives.mesh import Mesh, Stride, group_of, neighbours
+from traincast.collectives.mesh import Mesh, Stride, neighbours
 from traincast.config.resolve import JobConfig
+from traincast.devices.device import Device
 from traincast.devices.op import Axis
 from traincast.errors import InputError
-from traincast.network.cluster import Cluster, NodeGroup
 from traincast.network.node import LinkKind
-from traincast.network.topology import Topology
 from traincast.network.traffic import Ints
+from traincast.strategies.allocation import Allocation, Span
 from traincast.strategies.chunks import Chunk, chunks_of
 from traincast.strategies.long_pipelines import passes_of, shortened
 from traincast.strategies.schedules.schedule import Pass, Pipeline, Schedule
@@ -28,40 +29,19 @@ Guess = Literal["setting", "model", "device", "network", "strategy", "overlap"]
 
 
 @dataclass(frozen=True, eq=False)
-class Allocation:
-    """Nodes of a cluster, and the first `per_node` devices of each. It keeps the routes worked out for them."""
-
-    cluster: Cluster
-    nodes: Ints
-    per_node: int
-    server_nodes: Ints = field(default_factory=lambda: np.zeros(0, dtype=np.int64))  # dedicated parameter servers
-    communicators: dict[object, Communicator] = field(default_factory=dict, repr=False)
-
-    @property
-    def ranks(self) -> int:
-        return len(self.nodes) * self.per_node
-
-    @property
-    def node_count(self) -> int:
-        """Its workers' nodes, and its dedicated servers'."""
-        return len(self.nodes) + len(self.server_nodes)
-
-    @cached_property
-    def nodes_by_group(self) -> dict[NodeGroup, int]:
-        """How many nodes of each kind it takes."""
-        taken = np.concatenate([self.nodes, self.server_nodes])
-        counts = {
-            one: int(((taken >= one.numbers.start) & (taken < one.numbers.stop)).sum()) for one in self.cluster.groups
-        }
-        return {group: count for group, count in counts.items() if count}
-
-
-@dataclass(frozen=True, eq=False)
 class Job:
     workload: Workload
     config: JobConfig
     allocation: Allocation
     guessed: frozenset[Guess] = frozenset()  # what only stands in for the real thing; intervals are wider for it
+    # On mixed nodes, a part is the same job as one `span` of its ranks runs it, on that span's `device`.
+    parts: tuple["Job", ...] = ()
+    span: Span | None = None
+    device: Device | None = None
+    whole: "Job | None" = None  # of a pipeline's part: the job that times the sends between stages for all parts
+    cuts: tuple[int, ...] | None = None  # the blocks at which chunks begin, where the parts must agree on them
+    paces: tuple[float, ...] = ()  # the factor on each span's compute, in place of its group's slowdown
+    mean_speed: float = 1.0  # of its GPUs, against the kind that `workload` is timed on
 
     @property
     def ranks(self) -> int:
@@ -70,12 +50,45 @@ class Job:
     @property
     def passes_per_step(self) -> int:
         """Micro-batches that all replicas together take in a step."""
+        if self._sums_parts:
+            return sum(part.config.accumulation * part.replicas for part in self.parts)
         return self.config.accumulation * self.mesh.dp
 
     @property
     def samples(self) -> int | None:
         """That all ranks together take in a step, if the batch is known."""
+        if self._sums_parts and self.workload.batch:
+            return sum((part.workload.batch or 0) * part.config.accumulation * part.replicas for part in self.parts)
         return self.workload.batch and self.workload.batch * self.passes_per_step
+
+    @property
+    def _sums_parts(self) -> bool:
+        return not self.config.global_batch and any(part.config is not self.config for part in self.parts)
+
+    @property
+    def own_ranks(self) -> int:
+        """All of them, or a part's."""
+        return len(self.span.ranks) if self.span else self.ranks
+
+    @property
+    def replicas(self) -> int:
+        """Of the whole job, or in a part; none if a replica reaches beyond the part."""
+        if not self.span:
+            return self.mesh.dp
+        replica = self.ranks // self.mesh.dp
+        return len(self.span.ranks) // replica if self.span.holds(Stride(replica)) else 0
+
+    @property
+    def stages(self) -> range:
+        """The pipeline stages that its ranks hold: all, or a part's."""
+        if not self.span or self.pipeline.stages == 1:
+            return range(self.pipeline.stages)
+        return range(self.span.ranks[0] // self.mesh.stage_ranks, self.span.ranks[-1] // self.mesh.stage_ranks + 1)
+
+    @property
+    def slowdown(self) -> float:
+        """That of a part's kind of node."""
+        return self.span.group.kind.slowdown if self.span else 1.0
 
     @cached_property
     def mesh(self) -> Mesh:
@@ -85,7 +98,21 @@ class Job:
         for names, size in (("tp x cp", split.tp * split.cp), ("expert_tp x ep", split.expert_tp * split.ep)):
             if ranks % (size * pp):
                 raise InputError(f"{names} x pp is {size * pp:,}, which must divide the {counted(ranks, 'GPU')}")
-        return Mesh(ranks, split.tp, split.cp, pp, split.ep, split.expert_tp)
+        if pp > 1 and self.allocation.uneven:
+            raise self.allocation.needs_even_nodes()
+        mesh = Mesh(ranks, split.tp, split.cp, pp, split.ep, split.expert_tp)
+        return replace(mesh, islands=self._islands(mesh)) if self.config.sync_every else mesh
+
+    def _islands(self, mesh: Mesh) -> int:
+        """Under local SGD an island is a site, or without several a node; or as much more as one replica needs."""
+        allocation, replica = self.allocation, lcm(mesh.tp * mesh.cp, mesh.expert_tp * mesh.ep)
+        if gpus := self.config.island_gpus:
+            if mesh.ranks % gpus or gpus % (replica * mesh.pp):
+                cause = f"must divide the {counted(mesh.ranks, 'GPU')}, and be a multiple of {replica * mesh.pp:,}"
+                raise InputError(f"island_gpus: {gpus:,} {cause}")
+            return mesh.ranks // gpus
+        nodes = gcd(*allocation.site_edges) if len(allocation.site_edges) > 2 else 1
+        return mesh.stage_ranks // lcm(gcd(nodes * allocation.per_node, mesh.stage_ranks), replica)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -124,7 +151,7 @@ class Job:
         """Raises InputError if the model cannot be cut so."""
         stages, virtual, _ = self.pipeline
         owners = [self.schedule.stage_of(chunk, stages) for chunk in range(stages * virtual)]
-        return chunks_of(self.workload, owners, self.config)
+        return chunks_of(self.workload, owners, self.config, self.cuts)
 
     @cached_property
     def shortened(self) -> Pipeline:
@@ -136,9 +163,10 @@ class Job:
 
     def communicator(self, stride: Stride, stage: int | None = None) -> Communicator:
         """Return the collectives of an axis's groups on one pipeline stage, or on all at once."""
-        nodes, per_node = self.allocation.nodes, self.allocation.per_node
         ranks = self.mesh.stage(stage if stride.size * stride.step <= self.mesh.stage_ranks else None)
-        return self._communicator((ranks, stride), lambda: group_of(nodes, per_node, ranks, stride))
+        if self.span and self.span.holds(stride) and (stage is None or self.mesh.pp == 1):
+            ranks = self.span.ranks
+        return self._communicator((ranks, stride), lambda: self.allocation.group(ranks, stride))
 
     def between_stages(self, sender: int, receiver: int) -> Communicator:
         ends = self.mesh.stage(sender), self.mesh.stage(receiver)
@@ -170,20 +198,13 @@ class Job:
         for slow in self.allocation.cluster.topology.slow_nodes:
             if slow.node < len(slowdown):
                 slowdown[slow.node] = max(slowdown[slow.node], slow.slowdown)
-        return slowdown[self.allocation.nodes]
+        slowdown = slowdown[self.allocation.nodes]
+        for at, span in enumerate(self.allocation.spans if self.allocation.cluster.topology.node_groups else ()):
+            slowdown[span.places] *= self.paces[at] if self.paces else span.group.kind.slowdown
+        return slowdown
 
     @cached_property
     def nodes_by_slowdown(self) -> dict[float, Ints]:
-        return {float(factor): self.allocation.nodes[self.slowdowns == factor] for factor in np.unique(self.slowdowns)}
-
-
-@lru_cache(maxsize=64)
-def allocate(
-    topology: Topology, nodes: int, per_node: int | None = None, servers: int = 0, sockets_only: bool = False
-) -> Allocation:
-    installed = topology.node.devices
-    if per_node and per_node > installed:
-        raise InputError(f"{topology.name}: a node has {counted(installed, 'device')}, and {per_node} were asked for")
-    cluster = Cluster(topology, nodes + servers, sockets_only)
-    order = cluster.placement()
-    return Allocation(cluster, order[:nodes], per_node or installed, order[nodes : nodes + servers])
+        own = self.span.places if self.span else slice(None)
+        nodes, slowdowns = self.allocation.nodes[own], self.slowdowns[own]
+        return {float(factor): nodes[slowdowns == factor] for factor in np.unique(slowdowns)}

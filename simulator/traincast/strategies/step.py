@@ -7,12 +7,11 @@ sooner than the host's launches allow, so the result is that of running them one
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 from traincast.collectives.communicator import Communicator
 from traincast.collectives.mesh import Stride
-from traincast.collectives.transfer import Phase, Transfer
+from traincast.collectives.transfer import Transfer
 from traincast.devices.op import Axis, Operation
 from traincast.engine.program import (
     COMMUNICATION,
@@ -251,7 +250,7 @@ class StepBuilder:
 
     def _issue(self, exchange: Exchange) -> None:
         axis, name = exchange.axis, f"{exchange.operation} ({'model' if exchange.axis == 'world' else exchange.axis})"
-        transfer = _repeated(self.communicator(axis).collective(exchange.operation, exchange.bytes), self._times)
+        transfer = self.communicator(axis).collective(exchange.operation, exchange.bytes).repeated(self._times)
         task = Task(
             name, "communication", 0.0, transfer, self.here(), serves=SERVES[axis], group=self.job.mesh.stride(axis)
         )
@@ -279,7 +278,7 @@ class StepBuilder:
         if serves == "dp" and (self._stretches or self.timeline.block_ends):
             self._count_load(transfer)
             self._chained |= after is not None
-        after, transfer = self.here() if after is None else after, _repeated(transfer, self._times)
+        after, transfer = self.here() if after is None else after, transfer.repeated(self._times)
         return self._add(
             stream, Task(name, "communication", 0.0, transfer, after, serves=serves, group=group, to_stage=to_stage)
         )
@@ -325,23 +324,6 @@ class StepBuilder:
         if INPUT in self._streams and not self._input.after:  # the loop makes each batch itself
             self._input.after = (After(self._host.key, 1), After("end", 1 if self.workload.on_cpu else STEPS_AHEAD))
         return {name: tuple(tasks) for name, tasks in self._streams.items()}
-
-
-def _repeated(transfer: Transfer, times: int) -> Transfer:
-    """Return one transfer that takes as long, and loads the links as much, as so many in a row."""
-    if times == 1:
-        return transfer
-    phases = (
-        Phase(
-            phase.latency_s * times,
-            tuple(replace(bundle, bytes=bundle.bytes * times) for bundle in phase.bundles),
-            phase.hops_s * times,
-            phase.exposed_latency_share,
-            phase.fixed_s * times,
-        )
-        for phase in transfer.phases
-    )
-    return replace(transfer, bytes=transfer.bytes * times, phases=tuple(phases))
 
 
 @lru_cache(maxsize=4)

@@ -4,6 +4,7 @@ from traincast.config.choices import StrategyName
 from traincast.strategies.ddp import Ddp
 from traincast.strategies.fsdp import Fsdp
 from traincast.strategies.horovod import Horovod
+from traincast.strategies.local_sgd import LocalSgd
 from traincast.strategies.parameter_server import BytePs, ParameterServer
 from traincast.strategies.strategy import Strategy
 
@@ -13,4 +14,5 @@ STRATEGIES: dict[StrategyName, type[Strategy]] = {
     "parameter-server": ParameterServer,
     "byteps": BytePs,
     "fsdp": Fsdp,
+    "local-sgd": LocalSgd,
 }

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from traincast.network.sites import Sites
 from traincast.network.traffic import AllToAll, Floats, InSwitchReduce, Ints, PointToPoint
 
 # Up to this many flows, ECMP hashes each flow of an all-to-all pattern; past it, collisions are statistical.
@@ -18,6 +19,8 @@ class Fabric(ABC):
     leaf_of: Ints  # for each node, the group that spread placement takes turns over
     blocks = True  # its links can be full while the NICs are not
     first_hops = 0  # links on the shortest route, which the link's latency already covers
+    delay_s: Floats | None = None  # one way on each link, where any states a latency of its own
+    sites: Sites | None = None  # where there are several
 
     @abstractmethod
     def pairs(self, flows: PointToPoint) -> Floats:
@@ -30,6 +33,10 @@ class Fabric(ABC):
     def reduced(self, flows: InSwitchReduce) -> Floats:
         """Return the bytes on each link when switches add the flows. Topology files allow it on trees alone."""
         raise NotImplementedError
+
+    def longest_delay_s(self, flows: PointToPoint | AllToAll) -> float:
+        """Return the most that the links' own latencies add up to for any of the flows."""
+        return 0.0
 
     @abstractmethod
     def link_name(self, link: int) -> str: ...

@@ -6,6 +6,7 @@ turns. Adaptive routing splits a flow at each switch in proportion to bandwidth;
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import permutations
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from traincast.config.settings import MAX_NODES
 from traincast.errors import InputError
 from traincast.network.hostlist import expand_hosts
 from traincast.network.shapes.fabric import Fabric, flow_hash, is_few, with_collisions
+from traincast.network.sites import SITE_LATENCY_S, Sites
 from traincast.network.topology import Network, Topology
 from traincast.network.traffic import AllToAll, Floats, Flow, Ints, PointToPoint, tally
 
 MAX_SWITCHES = 2048
 MAX_CABLES = 2**18
+_HOP_S = 1e4  # longer than the latencies of any route together
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Wiring:
     switches: list[str]
     ports: list[list[tuple[int, float]]]  # for each host: the switch and line rate of each cable
     trunks: list[tuple[int, int, float]]  # between switches
+    host_delay_s: list[float]  # the stated latency of each host's cables
+    trunk_delay_s: dict[tuple[int, int], float]  # and of those between two switches, in both orders
 
 
 @lru_cache(maxsize=8)
@@ -42,6 +47,7 @@ def wiring_of(network: Network) -> Wiring:
         ports[host] = []
     switches: dict[str, int] = {}
     trunks, cables = [], 0
+    host_delay_s, trunk_delay_s = dict.fromkeys(hosts, 0.0), dict[tuple[int, int], float]()
     for link in network.links or ():
         ones, others = map(expand_hosts, link.between)
         cables += len(ones) * len(others) * link.count
@@ -52,13 +58,16 @@ def wiring_of(network: Network) -> Wiring:
             names = [end for end in ends if end not in ports] or [" to ".join(sorted(ends))]  # a cable between hosts
             at = [switches.setdefault(name, len(switches)) for name in names]
             trunks += [(at[0], at[1], rate)] if len(at) == 2 else []
-            for host in (end for end in ends if end in ports):
+            for pair in permutations(at, 2) if link.latency else ():
+                trunk_delay_s[pair] = max(trunk_delay_s.get(pair, 0.0), link.latency)
+            for host in (on_hosts := [end for end in ends if end in ports]):
                 ports[host].append((at[0], rate))
+                host_delay_s[host] = max(host_delay_s[host], link.latency / len(on_hosts))
     if len(switches) > MAX_SWITCHES:
         raise InputError(f"network.links: more than the limit of {MAX_SWITCHES:,} switches; use a regular shape")
     if loose := [host for host in hosts if not ports[host]]:
         raise InputError(f'network.links: no link reaches the host "{loose[0]}"')
-    return Wiring(hosts, list(switches), list(ports.values()), trunks)
+    return Wiring(hosts, list(switches), list(ports.values()), trunks, list(host_delay_s.values()), trunk_delay_s)
 
 
 class Graph(Fabric):
@@ -83,6 +92,46 @@ class Graph(Fabric):
         self.size = len(wiring.switches)
         joined = csr_array((np.ones(len(trunks)), (self.tail, self.head)), shape=(self.size, self.size))
         self.distance: Floats = shortest_path(joined, unweighted=True)
+        if wiring.trunk_delay_s or any(wiring.host_delay_s):
+            self._add_delays()
+
+    def _add_delays(self) -> None:
+        from scipy.sparse.csgraph import connected_components, shortest_path
+
+        wiring, self._host_delay_s = self.wiring, np.array(self.wiring.host_delay_s)
+        joined, delay_s = self.distance == 1, np.zeros((self.size, self.size))
+        for pair, seconds in wiring.trunk_delay_s.items():
+            delay_s[pair] = seconds
+        by_port = np.repeat(self._host_delay_s, self.port_count)
+        self.delay_s = np.concatenate([by_port, by_port, delay_s[self.tail, self.head]])
+        # Routes have the fewest hops, so the latency is carried in the small digits of their number.
+        hops = np.nan_to_num(shortest_path(joined + delay_s / _HOP_S), posinf=0.0)
+        self._switch_delay_s: Floats = np.round(hops % 1 * _HOP_S, 9)
+        is_long = delay_s >= SITE_LATENCY_S
+        site_of_switch = connected_components(joined & ~is_long)[1]
+        gateways = {site_of_switch[at]: wiring.switches[at] for at in np.flatnonzero(is_long.any(axis=1))[::-1]}
+        names = [
+            host if far else gateways.get(site_of_switch[leaf], f"site {site_of_switch[leaf]}")
+            for host, leaf, far in zip(
+                wiring.hosts, self.leaf_of, self._host_delay_s >= SITE_LATENCY_S / 2, strict=True
+            )
+        ]
+        if len(numbers := {name: at for at, name in enumerate(dict.fromkeys(names))}) > 1:
+            self.sites = Sites(list(numbers), np.array([numbers[name] for name in names]))
+
+    def longest_delay_s(self, flows: PointToPoint | AllToAll) -> float:
+        if self.delay_s is None:
+            return 0.0
+        if isinstance(flows, AllToAll):  # one node stands for those of its switch with the same cable
+            alike = self.leaf_of + self._host_delay_s / _HOP_S
+            sources, targets = (
+                ends[np.unique(alike[ends], return_index=True)[1]] for ends in (flows.sources, flows.targets)
+            )
+            sources = sources[:, None]
+        else:
+            sources, targets = flows.sources, flows.targets
+        between = self._switch_delay_s[self.leaf_of[sources], self.leaf_of[targets]]
+        return float((between + self._host_delay_s[sources] + self._host_delay_s[targets]).max(initial=0.0))
 
     def _port(self, nodes: Ints, rail: int) -> Ints:
         ports: Ints = self.first_port[nodes] + rail % self.port_count[nodes]

@@ -18,8 +18,9 @@ from traincast.network.shapes.fabric import Fabric
 from traincast.network.topology import Placement, Topology
 from traincast.predict.case import Case
 from traincast.predict.prediction import Prediction, predict
+from traincast.strategies.allocation import Allocation
 from traincast.strategies.build import build_program, extra_nodes, job_on
-from traincast.strategies.job import Allocation, Job
+from traincast.strategies.job import Job
 from traincast.studies.experiment import Named, part
 from traincast.studies.shared_cluster.contention import Flags, Tenant, contested, rivals, slowdowns, staggered
 from traincast.studies.shared_cluster.setup import (

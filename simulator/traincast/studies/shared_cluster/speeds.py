@@ -14,8 +14,8 @@ import numpy as np
 from traincast.network.cluster import Cluster
 from traincast.network.shapes.tree import Tree
 from traincast.network.traffic import Floats
+from traincast.strategies.allocation import Allocation
 from traincast.strategies.build import job_on
-from traincast.strategies.job import Allocation
 from traincast.studies.shared_cluster.contention import Tenant, costly, rivals, slowdowns, staggered
 from traincast.studies.shared_cluster.device_sets import DeviceSet
 from traincast.studies.shared_cluster.request import JobRequest

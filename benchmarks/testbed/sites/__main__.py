@@ -1,0 +1,71 @@
+"""Run jobs on hosts of two speeds and across two sites, and score traincast's predictions of them. Needs root.
+
+python -m benchmarks.testbed.sites
+
+The predictions are written before anything runs. What the folder already holds is not measured again.
+"""
+
+import argparse
+import json
+import signal
+import sys
+from pathlib import Path
+
+import msgspec
+import pandas as pd
+from benchmarks.doc_tables import write_table
+from benchmarks.testbed import network
+from benchmarks.testbed.cases import Job
+from benchmarks.testbed.measure import trace_alone
+from benchmarks.testbed.sites.cases import CASES, MODEL, PACE, SiteCase
+from benchmarks.testbed.sites.predict import predicted
+from benchmarks.testbed.store import Store
+
+MEDIAN_TARGET, WORST_TARGET = 3, 8  # percent
+
+
+def measured(store: Store) -> pd.DataFrame:
+    path = store.folder / "steps.jsonl"
+    return pd.read_json(path, lines=True).set_index("case") if path.exists() else pd.DataFrame()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-o", "--output", type=Path, default=network.ROOT / "out/testbed-sites")
+    parser.add_argument("--predict-only", action="store_true", help="stop before the runs")
+    parser.add_argument("--write", action="store_true", help="put the results in docs/testbed.md")
+    options = parser.parse_args()
+    store = Store(options.output.resolve())
+    if reason := network.missing():
+        parser.error(reason)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the namespaces are removed
+    store.folder.mkdir(parents=True, exist_ok=True)
+    store.pace(MODEL).write_text(json.dumps(PACE))
+    trace_alone([Job(MODEL)], store)
+    predictions = {case.name: predicted(case, store) for case in CASES}
+    if orders := {name: row for name, row in predictions.items() if name not in measured(store).index}:
+        (store.folder / "orders.json").write_text(json.dumps(orders, indent=1))
+        if options.predict_only:
+            print(pd.DataFrame(orders).T.round(3).to_string())
+            return 0
+        with network.built(sites=True) as built:
+            (description := Path(built.folder, "network.json")).write_bytes(msgspec.json.encode(built))
+            ranks = [sys.executable, "-m", "benchmarks.testbed.sites.ranks", store.folder, description]
+            built.mpirun(SiteCase(4).hosts, ranks)
+    table = pd.DataFrame(predictions).T.join(measured(store))
+    table["error_percent"] = 100 * (table["predicted_s"] / table["measured_s"] - 1)
+    table.round(3).to_csv(store.folder / "results.csv", index_label="case")
+    errors = table["error_percent"].abs()
+    print(table.round(2).to_string(), f"\nMedian error {errors.median():.1f}%, worst {errors.max():.1f}%")
+    if options.write:
+        rows = [
+            [row.Index, f"{row.predicted_s:.2f} s", f"{row.measured_s:.2f} s", f"{row.error_percent:+.1f}%"]
+            for row in table.itertuples()
+        ]
+        summary = ["Median; worst", "", "", f"{errors.median():.1f}%; {errors.max():.1f}%"]
+        write_table("testbed.md", "sites", [["Case", "Predicted", "Measured", "Error"], *rows, summary])
+    return 0 if errors.median() <= MEDIAN_TARGET and errors.max() <= WORST_TARGET else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
