@@ -35,7 +35,7 @@ _READERS: dict[Dialect, Callable[[Options, UsersJob], None]] = {
     "megatron": read_megatron,
 }
 _LAUNCHERS = re.compile(r"torchrun|torch\.distributed|deepspeed|accelerate|llamafactory|axolotl|trl|run_train|\.py$")
-_CONFIGURATION = re.compile(r"\S+\.(json|ya?ml|toml)")
+_CONFIGURATION = r"\S+\.(json|ya?ml|toml)"
 _NAMING_FILES = ("deepspeed", "deepspeed_config", "deepspeed_config.deepspeed_config_file", "fsdp_config")
 _SLURM = re.compile(r"(?<!\S)(--nodes|-N|--gpus-per-node|--gres)[= ]*(?:[a-z]\w*:)*(\d{1,7})\b")
 _SLURM_VARIABLES = {
@@ -111,6 +111,8 @@ class Sources:
         before, flags = _flags(words[:program] if program else words), _flags(words[program:])
         found = [self._follow(word.rpartition("=")[2], path) for word in words]
         found.append(self._follow(self.environment.get("CONFIG_FILE", ""), path))
+        if isinstance(module := flags.get("module", self.environment.get("MODULE")), str):
+            found.append(self._follow(f"{module.replace('.', '/')}.py", path, pattern=r"\S+"))
         self.options["launcher"].add(before, path)
         if any("accelerate" in word for word in words[: program or None]):
             self.options["accelerate"].add(before, path)
@@ -121,9 +123,9 @@ class Sources:
         flags["program"] = Path(words[program]).name
         return self.add_mapping(flags, path) or (any(found) and self.add_mapping(flags, path, "trainer"))
 
-    def _follow(self, name: str, path: Path, within: str | None = None) -> bool:
+    def _follow(self, name: str, path: Path, within: str | None = None, pattern: str = _CONFIGURATION) -> bool:
         """Take in a configuration that another file names, if it is at hand."""
-        file = _beside(name, path) if _CONFIGURATION.fullmatch(name) else None
+        file = _beside(name, path) if re.fullmatch(pattern, name) else None
         if not file or file.stat().st_size > MAX_CONFIGURATION_BYTES or any(map(file.samefile, self.files)):
             return False
         if within:

@@ -163,6 +163,7 @@ def _kernels(options: Options, job: UsersJob, *, legacy: bool) -> None:
         job.set(attention="flash-2" if options.on(*_FLASH) else "standard")
     else:
         job.set(attention=_KERNELS.get(options.word("attention_backend").rpartition(".")[2]))
+        job.set(attention="flash-3" if options.count("flash_attention_version") == 3 else None)
     job.set(recompute="none")
     if options.on("checkpoint_activations") or options.word("recompute_granularity") == "full":
         job.set(recompute="full")

@@ -32,10 +32,10 @@ class Options:
     unknown: dict[str, str] = field(default_factory=dict)  # options that were asked for, and the variable each lacks
 
     def add(self, values: Mapping[str, Any], file: Path) -> None:
-        """Later values replace earlier ones, but `auto` replaces nothing."""
+        """Later values replace earlier ones, but `auto` and a variable that is not known replace nothing."""
         for written, value in values.items():
             key = written.lower().replace("-", "_")
-            if value != "auto" or key not in self.values:
+            if key not in self.values or not (value == "auto" or _UNKNOWN.fullmatch(str(value))):
                 self.values[key], self.files[key] = value, file
 
     def __bool__(self) -> bool:

@@ -28,13 +28,16 @@ def recipe_options(source: str) -> Iterator[tuple[str, Any]]:
                 yield key or "recipe", ast.literal_eval(node.value)
             except (ValueError, TypeError):
                 yield key or "recipe", ast.unparse(node.value)
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        if (name := ast.unparse(call.func)).endswith("Transform"):
+            yield f"transform.{name}", ast.unparse(call)
 
 
 def read_torchtitan(options: Options, job: UsersJob) -> None:
     job.set(framework="torchtitan")
     names = (f"{options.text('model.name')}-{options.text('model.flavor')}", options.text("recipe", "config"))
     for name in (*names, options.text("hf_assets_path", "model.hf_assets_path").rpartition("/")[2]):
-        stem = re.match(r"[\w.-]+?\d+b(?:[_-]a\d+b)?(?![a-z])", name, re.IGNORECASE)
+        stem = re.match(r"deepseek[_-]v3(?![_-]?\d+b)|[\w.-]+?\d+b(?:[_-]a\d+b)?(?![a-z])", name, re.IGNORECASE)
         job.named_model = job.named_model or (stem[0] if stem else "")
         job.model = job.model or (stem[0] if stem and architecture_of(stem[0]) else None)
     _layout(options, job)
@@ -64,9 +67,13 @@ def _layout(options: Options, job: UsersJob) -> None:
         job.set(strategy="fsdp" if shard_gpus > 1 else "ddp", shard_gpus=shard_gpus if shard_gpus > 1 else None)
     reshard = options.word("parallelism.fsdp_reshard_after_forward", "training.fsdp_reshard_after_forward")
     if reshard == "never" or (pp > 1 and reshard != "always"):
-        job.set(zero_stage=1 if options.on("parallelism.fsdp_defer_gradient_reduction") else 2)
+        job.set(zero_stage=2)
+    job.set(reduce_each_pass=False if options.on("parallelism.fsdp_defer_gradient_reduction") else None)
     job.set(sequence_parallel=False if options.off("parallelism.enable_sequence_parallel") else None)
-    job.set(tp_overlap=bool(options.active(r".*enable_async_tensor_parallel")) or None)
+    job.set(tp_overlap=bool(options.active(r".*async_?tensor_?parallel.*")) or None)
+    job.set(cp_method="all-to-all" if "ulysses" in options.word("transform.contextparalleltransform") else None)
+    job.set(ep_dispatch="deepep" if "deepep" in options.word("transform.tokendispatchertransform") else None)
+    job.set(offload="activations" if "offload_" in options.word("activation_remat") else None)
     job.set(offload="parameters" if options.active(r".*enable_cpu_offload(ing)?") else None)
     if pp == 1:
         return
@@ -112,6 +119,8 @@ def _kernels(options: Options, job: UsersJob) -> None:
     option = options.word("activation_checkpoint.selective_ac_option")
     if mode == "selective" and option.isdigit() and int(option[:9]):  # every so-manieth layer, in full
         job.set(recompute="full", recompute_share=1 / int(option[:9]))
+    elif (some := re.findall(r"layers?\.?\d+", mode)) and job.model and (model := architecture_of(job.model)):
+        job.set(recompute="full", recompute_share=min(1.0, len(some) / len(model.layers)))
     elif mode:
         job.set(recompute="full" if "full" in mode else "selective")
     elif options.has("activation_remat.save_regions"):
@@ -121,11 +130,16 @@ def _kernels(options: Options, job: UsersJob) -> None:
     job.set(compiled=options.on("compile.enable", "training.compile") or None)
     if options.has("training.seq_len"):  # releases that count a batch in samples have none of today's fusions
         job.set(cuda_graphs=False, fused_kernels=False, loss="plain")
-    if options.on("training.disable_accelerator_graphs", "training.disable_cuda_graphs"):
-        job.set(cuda_graphs=False)
-    if re.search("float8|mx", options.word("model.converters")) or options.on("float8.enable_float8_linear"):
+    if options.has(*(no_graphs := ("training.disable_accelerator_graphs", "training.disable_cuda_graphs"))):
+        job.set(cuda_graphs=not options.on(*no_graphs))
+    if loss := options.word("loss", "loss.__class__"):
+        job.set(loss="chunked" if "chunked" in loss else "plain")
+    if rank := re.search(r"rank=(\d{1,4})", options.text("transform.loratransform")):
+        job.set(lora_rank=int(rank[1]))
+    converters = " ".join([options.word("model.converters"), *options.active(r"transform\..*")])
+    if re.search("float8|mx", converters) or options.on("float8.enable_float8_linear"):
         recipe = options.word("float8.recipe_name", "quantize.linear.float8.recipe_name")
-        scaling = "block" if "mx" in options.word("model.converters") else "row" if "row" in recipe else "tensor"
+        scaling = "block" if "mx" in converters else "row" if "row" in recipe else "tensor"
         job.set(precision="fp8", fp8_scaling=scaling)
     elif options.word("training.mixed_precision_param", "precision.param_dtype") == "float32":
         job.set(precision="fp32")

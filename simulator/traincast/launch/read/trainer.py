@@ -177,7 +177,8 @@ def _kernels(options: Options, job: UsersJob) -> None:
     job.set(optimizer=_first_match(_OPTIMIZERS, options.word("optim", "optimizer")))
     job.set(offload="activations" if options.on("activation_offloading") else None)
     liger = options.on("use_liger_kernel", "enable_liger_kernel", "use_liger")
-    job.set(fused_kernels=liger or options.on("liger_rms_norm", "liger_glu_activation") or None)
+    norms = (liger and not options.off("liger_kernel_config.rms_norm")) or options.on("liger_rms_norm")
+    job.set(fused_kernels=norms or None)
     if liger or options.on("liger_fused_linear_cross_entropy", "cut_cross_entropy"):
         is_off = re.search(r"linear_cross_entropy\W+false", options.word("liger_kernel_config"))
         job.set(loss="plain" if is_off or options.off("liger_kernel_config.fused_linear_cross_entropy") else "fused")
