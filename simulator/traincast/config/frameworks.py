@@ -24,13 +24,17 @@ class Framework:
     # Under 16-bit precision: `autocast` keeps fp32 weights and residuals, and casts for each product; `sharded` keeps
     # fp32 weights and gathers them in 16 bits; `master` keeps 16-bit weights, and fp32 ones in the optimiser.
     weights: Literal["autocast", "sharded", "master"] = "master"
-    fp32_gradients: bool = True
+    fp32_gradients: bool = True  # beside bf16 weights; under fp16 they have the type of the weights
     cross_entropy: Literal["copies", "in-place", "one-kernel"] = "copies"  # what its plain loss does with the logits
-    fused_optimizer: bool = True
+    # Its models are plain modules, as transformers' are: a product for each projection, and softmax in fp32.
+    plain_modules: bool = False
+    repeats_keys: bool = False  # for each query head, before PyTorch's attention; otherwise only under a mask
+    caches_fp8: bool = False  # Transformer Engine keeps each weight and its transpose in fp8, beside the 16-bit one
     tuned: bool = False  # the GPU's clocks and kernels are set for the model
     fused_accumulation: bool = False  # the product for a weight's gradient adds straight into the stored gradient
     overlaps_backward: bool = True  # a tensor-parallel exchange in backward runs beside the weight's gradient
-    selective: Literal["attention", "operators"] = "attention"  # what selective recomputation repeats
+    # What selective recomputation repeats: attention's core; all but that and the products; or some products too.
+    selective: Literal["attention", "pointwise", "operators"] = "attention"
     stops_recomputing: bool = False  # before a layer's last product, whose output backward does not need
     dropout: bool = False  # whatever the model's own setting
     deepspeed: bool = False  # it shards as DeepSpeed's ZeRO does: by buckets, and in stage 3 tensor by tensor
@@ -59,23 +63,23 @@ _PYTORCH = Framework(
     "(py)?torch",
     general=True,
     weights="autocast",
-    fused_optimizer=False,
+    plain_modules=True,
+    repeats_keys=True,
     stops_recomputing=True,
     overlaps_backward=False,
-    defaults={"grouped_experts": False},
+    defaults={"grouped_experts": False, "fused_optimizer": False},
 )
 # Trainer, TRL and Accelerate, on DDP or FSDP.
 _HUGGING_FACE = replace(
     _PYTORCH,
     spellings="hugging ?face|hf|transformers|trl|accelerate",
-    fused_optimizer=True,
+    repeats_keys=False,
     defaults={"reduce_each_pass": False, "gather_each_pass": True},
 )
 # Megatron-LM before Transformer Engine, and its fork Megatron-DeepSpeed. All gradients are sent after the last
 # backward pass, and a stage waits for its sends.
 _MEGATRON_LEGACY = Framework(
     "megatron deepspeed|megatron legacy|(gpt )?neox",
-    fp32_gradients=False,
     dropout=True,
     cross_entropy="in-place",
     defaults={**_DISTRIBUTED_OPTIMIZER, "overlap": False, "pp_overlap": False},
@@ -84,6 +88,7 @@ _MEGATRON = Framework(  # with Transformer Engine
     "megatron|mcore",
     cross_entropy="in-place",
     fused_accumulation=True,
+    caches_fp8=True,
     expert_launches=True,
     overlaps_plain_sends=False,
     defaults={**_DISTRIBUTED_OPTIMIZER, "gather_in_forward": True, "attention": "cudnn"},
@@ -95,6 +100,7 @@ _NEMO = replace(
     spellings="nemo",
     fp32_gradients=False,
     tuned=True,
+    caches_fp8=False,  # they gather the weights in fp8, and keep no others
     cross_entropy="one-kernel",
     defaults={**_MEGATRON.defaults, "routing": "balanced"},
 )
@@ -103,7 +109,8 @@ _DEEPSPEED = Framework(
     fp32_gradients=False,
     overlaps_backward=False,
     deepspeed=True,
-    defaults={"strategy": "fsdp", "gather_in_forward": False},
+    plain_modules=True,
+    defaults={"strategy": "fsdp", "gather_in_forward": False, "fused_optimizer": False},
 )
 # It waited for each gather, and had the host copy one slice for each rank (release 0.3.16).
 _EARLY_DEEPSPEED = replace(
@@ -111,6 +118,16 @@ _EARLY_DEEPSPEED = replace(
     validated=False,
     defaults={**_DEEPSPEED.defaults, "overlap": False},
     caution="ZeRO-3 before 2022 was far slower on many GPUs than this.",
+)
+_EARLY_TORCHTITAN = Framework(  # before its release 0.4
+    "torchtitan|automodel",  # NeMo's AutoModel is built on FSDP and DTensor too
+    weights="sharded",
+    plain_modules=True,
+    repeats_keys=True,
+    stops_recomputing=True,
+    overlaps_backward=False,
+    selective="operators",
+    defaults={"strategy": "fsdp", "reduce_precision": "stored", "gather_each_pass": True},
 )
 _LLM_FOUNDRY = Framework(
     "llm ?foundry|composer",
@@ -122,20 +139,20 @@ _LLM_FOUNDRY = Framework(
 
 
 def _on_transformers(today: Framework) -> Framework:
-    """Until its release 5, transformers looped over the experts."""
-    return replace(today, before=(2026, replace(today, defaults={**today.defaults, "grouped_experts": False})))
+    """Until late 2025, transformers looped over the experts, always repeated keys, and did not fuse AdamW."""
+    earlier = {**today.defaults, "grouped_experts": False, "fused_optimizer": False}
+    return replace(today, before=(2026, replace(today, repeats_keys=True, defaults=earlier)))
 
 
 # A table's cell means the first whose spellings it holds.
 FRAMEWORKS: dict[str, Framework] = {
     "megatron-legacy": _MEGATRON_LEGACY,
-    "torchtitan": Framework(
-        "torchtitan|automodel",  # NeMo's AutoModel is built on FSDP and DTensor too
-        weights="sharded",
-        stops_recomputing=True,
-        overlaps_backward=False,
-        selective="operators",
-        defaults={"strategy": "fsdp", "reduce_precision": "stored", "gather_each_pass": True},
+    "torchtitan": replace(
+        _EARLY_TORCHTITAN,
+        selective="pointwise",
+        repeats_keys=False,
+        defaults={**_EARLY_TORCHTITAN.defaults, "loss": "chunked", "fused_kernels": True, "cuda_graphs": True},
+        before=(2027, _EARLY_TORCHTITAN),
     ),
     "megatron-bridge": replace(
         _NEMO, spellings="megatron bridge", defaults={**_NEMO.defaults, "ep_dispatch": "deepep"}

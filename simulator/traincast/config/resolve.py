@@ -64,7 +64,7 @@ class JobConfig(Settings):
         return JobConfig.of_checked(kept | {"schedule": "zb-1p" if self.splits_backward else "1f1b"})
 
 
-_ALSO_OPERATIONS = ("framework", "year", "batch", "precision", "image_size")
+_ALSO_OPERATIONS = ("framework", "year", "batch", "precision", "image_size", "reduce_bits")
 
 
 @lru_cache(maxsize=4096)
@@ -87,6 +87,7 @@ def resolve(given: Settings, workload: WorkloadFacts, devices: int) -> JobConfig
     stated = Settings.of_checked(values)
     values |= _pipeline(stated, framework) | _sharding(stated, given, framework)
     values |= _passes(stated, given, workload, framework, devices)
+    values |= _kernels(stated, given)
     values.setdefault("expert_tp", 1 if stated.ep > 1 else stated.tp)
     values.setdefault("partitioned", stated.strategy == "byteps")
     config = JobConfig.of_checked(values)
@@ -118,6 +119,15 @@ def _pipeline(stated: Settings, framework: Framework) -> dict[str, Any]:
         raise InputError(f"virtual_stages: {name} has {rule.virtual_stages}; interleaved takes any number")
     overlaps = stated.stated.get("pp_overlap", framework.overlaps_plain_sends or name != "1f1b")
     return {"schedule": name, "virtual_stages": virtual, "pp_overlap": overlaps}
+
+
+def _kernels(stated: Settings, given: Settings) -> dict[str, Any]:
+    """Whoever compiles a model also fuses its optimiser. No framework captures a graph by default where it cannot."""
+    can_capture = stated.ep == stated.pp == 1 and stated.offload == "none"
+    return {
+        "fused_optimizer": given.stated.get("fused_optimizer", stated.fused_optimizer or stated.compiled),
+        "cuda_graphs": given.stated.get("cuda_graphs", stated.cuda_graphs and can_capture),
+    }
 
 
 def _sharding(stated: Settings, given: Settings, framework: Framework) -> dict[str, Any]:

@@ -196,7 +196,9 @@ class Settings(Section):
     loss: Annotated[Literal["plain", "chunked", "fused"], AnyCase, _model(default=_FRAMEWORKS_OWN)] = "plain"
     """Cross-entropy over all logits at once, over a part at a time, or fused with the output layer as Liger's is."""
     optimizer: Annotated[Literal["adamw", "adamw-8bit", "adafactor", "muon", "sgd"], AnyCase, _model()] = "adamw"
-    """The optimiser, which sets the state that is kept and the work of the update."""
+    """The optimiser, which sets the state that is kept and the work of the update. SGD has momentum."""
+    fused_optimizer: Annotated[bool, _model(default=f"{_FRAMEWORKS_OWN}, or true if compiled")] = True
+    """AdamW is one kernel. False is PyTorch's default, which is slower and copies the second moments."""
     state_precision: Annotated[Literal["fp32", "bf16"], AnyCase, _model()] = "fp32"
     """Trained weights are fp32 or have an fp32 copy; or weights, gradients and moments are all in 16 bits."""
     fp8_scaling: Annotated[Literal["tensor", "row", "block"], AnyCase, _model(needs="precision", values=("fp8",))] = (

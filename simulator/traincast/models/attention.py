@@ -19,7 +19,9 @@ def attention(modules: Modules, tape: Tape, name: str, own: Attention) -> None:
             modules.linear(tape, f"{name}.{part}", model.hidden, model.hidden, bias=own.qkv_bias, saves=part == "query")
     else:
         width = own.projected_width(heads, kv_heads)
-        modules.linear(tape, f"{name}.qkv", model.hidden, width, "columns", bias=own.qkv_bias)
+        modules.linear(
+            tape, f"{name}.qkv", model.hidden, width, "columns", bias=own.qkv_bias, projections=1 + own.kv_projections
+        )
     if own.qk_norm:
         for part, count in (("query_norm", heads), ("key_norm", kv_heads))[: 1 + bool(own.kv_projections)]:
             modules.norm(tape, f"{name}.{part}", own.head_dim, modules.tokens * count, of_residual=False)
@@ -56,9 +58,16 @@ def _core(modules: Modules, tape: Tape, name: str, own: Attention, heads: int, k
         heads, kv_heads = heads // config.cp, max(1, kv_heads // config.cp)
         keys_and_values = row * config.cp * kv_heads * (head_dim + value_dim)
     steps = 1 if by_heads else config.cp
+    if _repeats_keys(modules) and kv_heads < heads:
+        repeated = keys_and_values * heads // kv_heads
+        modules.pointwise(tape, f"{name} repeat", keys_and_values + repeated, keys_and_values + repeated)
+        tape.saved_bytes += repeated - keys_and_values
     if config.attention != "standard":
         forward, backward = _flash(modules, name, own, heads, kv_heads, steps)
         scores = modules.batch * modules.sequence // steps * heads * FP32
+        if _is_masked(modules):
+            scores += row * modules.sequence
+        modules.saves_copy(tape, outputs)
     else:
         forward, backward, scores = _standard(modules, name, own, heads)
     if by_heads:
@@ -73,16 +82,36 @@ def _core(modules: Modules, tape: Tape, name: str, own: Attention, heads: int, k
     tape.product_bytes += outputs
 
 
+def _is_masked(modules: Modules) -> bool:
+    """PyTorch's own attention takes padding as a mask, with a kernel that skips no scores. The others skip it."""
+    config = modules.config
+    return bool(config.padding) and config.attention == "flash" and modules.framework.plain_modules
+
+
+def _repeats_keys(modules: Modules) -> bool:
+    """Tell whether keys and values are copied for each of their query heads."""
+    framework, kernel = modules.framework, modules.config.attention
+    if kernel == "standard":
+        return framework.plain_modules
+    return kernel == "flash" and (framework.repeats_keys or _is_masked(modules))
+
+
+def _attended_share(modules: Modules, own: Attention, *, causal: bool) -> float:
+    """Return the scores that a kernel computes, over those of whole sequences with no window."""
+    config, sequence = modules.config, modules.sequence
+    if _is_masked(modules):
+        return 2.0 if causal else 1.0
+    document = min(config.document_length or sequence, max(1, round(sequence * (1 - config.padding))))
+    return (1 - config.padding) * own.attended_keys(document, causal=causal) / (sequence / 2 if causal else sequence)
+
+
 def _flash(
     modules: Modules, name: str, own: Attention, heads: int, kv_heads: int, steps: int
 ) -> tuple[list[Op | Item], list[Op | Item]]:
     """Return a fused kernel's passes. A ring of `steps` ranks balances its causal work, so each step costs the same."""
     length, causal = modules.sequence // steps, modules.model.family == "decoder"
-    in_window = own.attended_keys(modules.sequence, causal=causal) / (
-        modules.sequence / 2 if causal else modules.sequence
-    )
     shape = FusedAttention(modules.batch, length, length, heads, kv_heads, own.head_dim, own.value_dim, causal)
-    shape = replace(shape, kernel=modules.config.attention, times=steps * in_window)
+    shape = replace(shape, kernel=modules.config.attention, times=steps * _attended_share(modules, own, causal=causal))
     traffic = float(modules.batch * length * (heads + kv_heads) * (own.head_dim + own.value_dim) * modules.size)
     backward = modules.ops.attention(name, replace(shape, backward=True), 2 * traffic, steps)
     return [modules.ops.attention(name, shape, traffic, steps)], [backward]
@@ -95,6 +124,9 @@ def _standard(modules: Modules, name: str, own: Attention, heads: int) -> tuple[
     scores = batch * length**2
     # Megatron's fused softmax needs a multiple of four heads and samples; otherwise scaling and masking are apart.
     softmax = (2, 3) if modules.fused and batch % 4 == 0 else (6, 7)
+    in_fp32 = modules.framework.plain_modules and size < FP32 and (modules.casts or not modules.model.positions)
+    if in_fp32 and not modules.config.compiled:  # the scores are cast there and back
+        softmax = (14, 14)
     dropout = scores * (2 * size + 1) * modules.dropout
 
     def product(part: str, m: int, k: int, n: int) -> Op:
@@ -109,4 +141,4 @@ def _standard(modules: Modules, name: str, own: Attention, heads: int) -> tuple[
     backward: list[Op | Item] = [product("score gradient", length, value_dim, length)]
     backward += [product("value gradient", length, length, value_dim), *between(softmax[1])]
     backward += [product(f"{part} gradient", length, length, head_dim) for part in ("query", "key")]
-    return forward, backward, scores * (size + (size + 1) * modules.dropout)
+    return forward, backward, scores * (size + FP32 * in_fp32 + (size + 1) * modules.dropout)

@@ -11,13 +11,14 @@ from traincast.models.architecture import Attention, Classifier, Experts, Layer,
 from traincast.models.attention import attention
 from traincast.models.counts import BERT_SEGMENTS, IMAGE_CHANNELS, position_rows
 from traincast.models.experts import mixture
-from traincast.models.modules import Modules
+from traincast.models.modules import Modules, launched
 from traincast.models.scan import scan
 from traincast.models.tape import FP32, Compute, Item, Send, Tape
 from traincast.models.towers import add_towers
 
-# torchtitan's selective policy repeats every second product. In a Llama layer those are this share of all.
+# torchtitan's earlier selective policy repeats every second product. In a Llama layer those are this share of all.
 REPEATED_PRODUCTS = 0.4
+LOSS_CHUNKS = 8  # the default of torchtitan and of torchtune
 
 # What adds the operations of each kind of mixer and MLP to a layer's tape.
 _SUBLAYERS: dict[type, Callable[[Modules, Tape, str, Any], None]] = {
@@ -68,7 +69,7 @@ def _table(modules: Modules, tape: Tape, name: str, rows: int) -> None:
     tape.add([modules.ops.stream(name, 3 * used, kind="embedding")], [Compute(gradient, trained)] if trained else [])
 
 
-def layer(modules: Modules, own: Layer) -> Tape:
+def layer(modules: Modules, own: Layer, *, recomputed: bool = True) -> Tape:
     model, tape, norm_first = modules.model, Tape(), modules.model.family != "bert"
     for part, sublayer in own.sublayers:
         if norm_first:
@@ -83,8 +84,8 @@ def layer(modules: Modules, own: Layer) -> Tape:
         modules.norm(tape, f"output_norm_{at}", model.hidden)
     # Backward holds the gradients of the widest activation's output and input, and of the residual.
     widest = modules.tokens * own.mlp.active_ffn // modules.config.tp * (3 if own.mlp.gated else 2)
-    tape.working_bytes = max(widest * modules.size, tape.core_bytes)
-    if modules.config.recompute != "none":
+    tape.working_bytes = max(widest * modules.size, tape.core_bytes) + tape.unpacked_bytes
+    if recomputed and modules.config.recompute != "none":
         _recompute(modules, tape, ends_in_product=not own.extra_norms)
     return tape
 
@@ -93,22 +94,24 @@ def _recompute(modules: Modules, tape: Tape, *, ends_in_product: bool) -> None:
     """Trade saved activations for operations that backward runs again first."""
     layer_input = modules.own_tokens * modules.model.hidden * modules.residual_size
     if modules.config.recompute == "full":
-        again, kept = tape.forward, float(layer_input)
+        if modules.config.compiled:
+            tape.cast_bytes = 0.0
+        again, kept = tape.forward, layer_input + tape.cast_bytes  # autocast's cache lasts until forward has ended
         if (
             modules.framework.stops_recomputing
             and modules.model.family != "bert"
             and not modules.dropout
             and ends_in_product
         ):
-            again = again[
-                : max(at for at, item in enumerate(again) if isinstance(item, Compute) and item.op.kind == "matmul")
-            ]
+            again = again[: max(at for at, item in enumerate(again) if _is_product(item))]
             again = again[:-1] if isinstance(again[-1], Send) else again
     elif modules.framework.selective == "attention":
         again, kept = tape.core, tape.saved_bytes - tape.core_bytes
     else:
-        again = [_in_part(item) for item in tape.forward if item not in tape.core and not _is_kept_exchange(item)]
-        kept = min(tape.saved_bytes, layer_input + (1 - REPEATED_PRODUCTS) * tape.product_bytes)
+        share = REPEATED_PRODUCTS if modules.framework.selective == "operators" else 0.0
+        items = (item for item in tape.forward if item not in tape.core and not _is_kept_exchange(item))
+        again = [_in_part(item, share) for item in items if share or not _is_product(item)]
+        kept = min(tape.saved_bytes, layer_input + (1 - share) * tape.product_bytes)
     tape.backward.append(list(again))
     tape.working_bytes += tape.saved_bytes - kept
     tape.saved_bytes = kept
@@ -118,11 +121,15 @@ def _is_kept_exchange(item: Item) -> bool:
     return isinstance(item, Send) and item.operation != "all-gather"
 
 
-def _in_part(item: Item) -> Item:
+def _is_product(item: Item) -> bool:
+    return isinstance(item, Compute) and item.op.kind == "matmul"
+
+
+def _in_part(item: Item, share: float) -> Item:
     if isinstance(item, Send) or item.op.kind != "matmul":
         return item
     op: Op = item.op
-    return Compute(replace(op, seconds=op.seconds * REPEATED_PRODUCTS, flops=(op.flops or 0) * REPEATED_PRODUCTS))
+    return Compute(replace(op, seconds=op.seconds * share, flops=(op.flops or 0) * share))
 
 
 def head(modules: Modules) -> Tape:
@@ -141,7 +148,10 @@ def head(modules: Modules) -> Tape:
     words, shared = _own_words(modules), model.tied_embeddings and modules.config.pp == 1
     bias = model.family == "bert"
     modules.linear(tape, "head", hidden, words, "columns", bias=bias, in_layer=False, shared_weight=shared, padded=True)
-    _loss(modules, tape, modules.tokens * words)
+    if modules.config.loss == "plain":
+        _loss(modules, tape, modules.tokens * words)
+    else:
+        _loss_in_parts(modules, tape, words)
     if model.family == "bert" and model.next_sentence:
         modules.linear(tape, "pooler", hidden, hidden, bias=True, tokens=batch, in_layer=False)
         modules.linear(tape, "next_sentence", hidden, 2, bias=True, tokens=batch, in_layer=False)
@@ -164,9 +174,26 @@ def _classifier(modules: Modules, own: Classifier) -> Tape:
 
 def _loss(modules: Modules, tape: Tape, logits: int) -> None:
     """Cross-entropy saves fp32 probabilities. Unfused, it goes over an fp32 copy of the logits several times."""
-    size = modules.size
-    loss = "one-kernel" if modules.config.compiled else modules.framework.cross_entropy
+    size, config, loss = modules.size, modules.config, modules.framework.cross_entropy
+    saved, working = FP32, 2 * FP32 if loss == "copies" else size
+    if config.compiled and config.weights != "sharded":  # under FSDP only the layers are compiled
+        loss, saved, working = "one-kernel", size, size
     forward, backward = (2 * size + FP32, FP32 + size) if loss == "one-kernel" else (size + 4 * FP32, 5 * FP32 + size)
-    working = 2 * FP32 if loss == "copies" else size
-    modules.pointwise(tape, "loss", logits * forward, logits * backward, logits * FP32)
+    modules.pointwise(tape, "loss", logits * forward, logits * backward, logits * saved)
     tape.working_bytes = logits * working
+
+
+def _loss_in_parts(modules: Modules, tape: Tape, words: int) -> None:
+    """Run the output layer, the loss and their gradients on some of the tokens at a time, and keep no logits.
+
+    Liger's fused loss takes parts whose logits are as large as the layer's input, and works on them in place.
+    """
+    size, hidden, config = modules.size, modules.model.hidden, modules.config
+    logits, is_fused = modules.tokens * words, config.loss == "fused"
+    parts = min(modules.tokens, -(-words // hidden) if is_fused else LOSS_CHUNKS)
+    in_one_kernel = is_fused or config.compiled or not modules.framework.general
+    traffic = logits * (3 * size if in_one_kernel else 2 * size + 9 * FP32)
+    table = 0 if config.lora_rank else words * hidden * size  # each part adds its gradient to that of the others
+    work = modules.ops.stream("loss", traffic, fixed=3 * (parts - 1) * table)
+    tape.add([launched(work, 4 * parts)], [])
+    tape.working_bytes = logits / parts * (size if is_fused else 3 * FP32) + modules.tokens * hidden * size + 2 * table

@@ -17,11 +17,14 @@ from traincast.models.architecture import Architecture, Mlp
 from traincast.models.tape import FP32, Compute, Item, OpMaker, Send, Tape, TrainedTensor
 
 VOCABULARY_MULTIPLE = 128
+# With their scales: nf4's are themselves quantised (arXiv:2305.14314), and int4 has one and a zero for 128 weights.
+QUANTISED_BITS = {"nf4": 4.127, "int4": 4.156, "int8": 8.0}
 
 Kernels = tuple[int, int]  # in forward, and in backward
 FUSED_KERNELS: Kernels = (1, 1)
 # Of Hugging Face's eager code, counted on fake tensors.
 RMS_NORM_KERNELS, ROTARY_KERNELS, GATE_KERNELS = (6, 14), (10, 14), (2, 3)
+ADAPTER_KERNELS = (4, 4)  # in PEFT, beside the products: casts, the scale and the sum
 
 
 @dataclass(frozen=True)
@@ -58,31 +61,53 @@ class Modules:
         return self.ops.pricer.element_bytes
 
     @cached_property
+    def state_size(self) -> int:
+        """Bytes of one of the optimiser's moments."""
+        return self.size if self.config.state_precision == "bf16" else FP32
+
+    @cached_property
+    def weight_size(self) -> int:
+        """Bytes of a trained weight, as the model stores it."""
+        return self.size if self.config.weights == "master" else self.state_size
+
+    @cached_property
     def residual_size(self) -> int:
-        return FP32 if self.framework.weights == "autocast" else self.size
+        return FP32 if self.casts else self.size
 
     @cached_property
     def gradient_size(self) -> int:
-        return FP32 if self.framework.fp32_gradients else self.size
+        framework, bits = self.framework, self.config.reduce_bits
+        if self.config.weights != "master" or self.state_size == self.size:
+            return self.weight_size
+        if bits and not framework.deepspeed:  # they are reduced in the buffer that they add up in
+            return bits // 8
+        return FP32 if framework.fp32_gradients and self.precision != "fp16" else self.size
 
     @cached_property
     def fused(self) -> bool:
         return self.config.fused_kernels or self.config.compiled
 
     @cached_property
-    def _casts(self) -> bool:
-        return self.framework.weights == "autocast" and self.size != FP32
+    def _autocasts(self) -> bool:
+        """Trained weights are fp32, and each product casts its inputs."""
+        return self.config.weights == "autocast" and self.weight_size != self.size
+
+    @cached_property
+    def casts(self) -> bool:
+        """The same holds for the model's own weights. Frozen ones are kept in 16 bits."""
+        return self._autocasts and not self.config.lora_rank
 
     @cached_property
     def dropout(self) -> bool:
         return self.model.dropout or self.framework.dropout
 
     def parameters(
-        self, tape: Tape, name: str, axis: Literal["dp", "expert_dp"] = "dp", **elements: int
+        self, tape: Tape, name: str, axis: Literal["dp", "expert_dp"] = "dp", *, packs: bool = False, **elements: int
     ) -> tuple[TrainedTensor, ...]:
-        """Return those of a module's parameters that are trained."""
+        """Return those of a module's parameters that are trained. A quantised base `packs` it, and all experts."""
         if self.config.lora_rank:
-            tape.frozen_elements += sum(elements.values())
+            packing = self.config.frozen_precision if packs or axis == "expert_dp" else None
+            tape.frozen_bytes += sum(elements.values()) * (QUANTISED_BITS[packing] / 8 if packing else self.size)
             return ()
         return tuple(TrainedTensor(f"{name}.{part}", count, axis) for part, count in elements.items() if count)
 
@@ -100,50 +125,68 @@ class Modules:
         in_layer: bool = True,
         shared_weight: bool = False,
         padded: bool = False,
+        projections: int = 1,
     ) -> None:
-        """The sizes are this rank's. Split by columns it takes the whole input; by rows it sums outputs."""
+        """The sizes are this rank's. Split by columns it takes the whole input; by rows it sums outputs.
+
+        It stands for so many `projections` of one input, which plain modules keep apart.
+        """
         tokens, tp = tokens or self.tokens, self.config.tp
         split = split if tp > 1 else None
+        apart = projections if self.framework.plain_modules and not self.model.positions else 1
         overlaps = bool(split and self.config.tp_overlap and self.splits_sequence and in_layer)
         precision = self.precision if in_layer else self.ops.pricer.precision
-        trained = self.parameters(tape, name, bias=bias * outputs, weight=0 if shared_weight else inputs * outputs)
-        if padded and self.framework.weights != "autocast":  # trainers pad a vocabulary to suit the tensor cores
+        weight = 0 if shared_weight else inputs * outputs
+        trained = self.parameters(tape, name, packs=in_layer, bias=bias * outputs, weight=weight)
+        if padded and not self.framework.general:  # trainers pad a vocabulary to suit the tensor cores
             outputs = -(-outputs // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
         product = self.ops.product(name, tokens, inputs, outputs, precision=precision, pieces=tp if overlaps else 1)
         input_gradient = self.ops.product(f"{name} input gradient", tokens, outputs, inputs, precision=precision)
-        forward: list[Op | Item] = [*self._cast(name, inputs * outputs), product]
+        unpack = self._unpack(tape, name, inputs * outputs, apart) if in_layer else []
+        forward: list[Op | Item] = [*self._cast(name, inputs * outputs), *unpack, launched(product, apart)]
         later: list[Op | Item] = []
         if not self.config.lora_rank:
             gradient = self.ops.product(
                 f"{name} weight gradient", inputs, tokens, outputs, precision=precision, grows="k"
             )
-            later = self.weight_gradient(gradient, trained, inputs * outputs, bias * tokens * outputs)
-        elif in_layer:
-            self._adapter(name, tokens, inputs, outputs, forward, later)
-        backward: list[Op | Item] = [input_gradient, *later]
+            later = self.weight_gradient(launched(gradient, apart), trained, inputs * outputs, bias * tokens * outputs)
+        elif in_layer and (self.config.lora_targets == "all" or name.startswith("attention")):
+            self._adapters(tape, name, (tokens, inputs, outputs), apart, forward, later)
+        backward: list[Op | Item] = [launched(input_gradient, apart), *unpack, *later]
         if split:
             forward, backward = self._joined(
                 split, tokens * (inputs if split == "columns" else outputs), forward, backward, overlaps
             )
         regathers = split == "columns" and self.splits_sequence and self.framework.overlaps_backward
         saved = tokens * inputs * (1 if precision == "fp8" else self.size) / (tp if regathers else 1)
-        copy = inputs * outputs * self.size if self._casts else 0  # of the weights, which autocast keeps for backward
+        if self._autocasts and not self.config.compiled:  # each projection casts the input for itself
+            saved *= apart
+        copy = inputs * outputs * self.size if self.casts else 0  # of the weights, which autocast keeps for backward
         tape.add(forward, backward, copy + (saved if saves and later else 0.0))
+        tape.cast_bytes += copy
         tape.product_bytes += (self.own_tokens if split == "rows" else tokens) * outputs * self.size
 
     def _cast(self, name: str, elements: int) -> list[Op]:
-        if not self._casts:
+        if not self.casts:
             return []
         return [self.ops.stream(f"{name} cast", 0, fixed=elements * (FP32 + self.size))]
+
+    def _unpack(self, tape: Tape, name: str, elements: int, apart: int) -> list[Op]:
+        """Return what expands a quantised weight to 16 bits, as each product with it needs."""
+        if not (self.config.lora_rank and (packing := self.config.frozen_precision)):
+            return []
+        tape.unpacked_bytes = max(tape.unpacked_bytes, elements * self.size / apart)
+        traffic = elements * (QUANTISED_BITS[packing] / 8 + self.size)
+        return [launched(self.ops.stream(f"{name} unpack", 0, kernels=3, fixed=traffic), apart)]
 
     def weight_gradient(
         self, product: Op, trained: tuple[TrainedTensor, ...], elements: int, summed: int = 0
     ) -> list[Op | Item]:
         """Return the product for a weight's gradient, and what stores that and a bias's sum."""
         framework, traffic = self.framework, 0
-        if self._casts:
+        if self.casts:
             traffic += self.size + FP32
-        if self.config.accumulation > 1 and not framework.fused_accumulation and framework.weights != "sharded":
+        if self.config.accumulation > 1 and not framework.fused_accumulation and self.config.weights != "sharded":
             traffic += 2 * self.gradient_size + self.residual_size
         if framework.fused_accumulation:  # the product ends by reading and writing the stored gradient
             more = elements * (2 * self.gradient_size - self.size)
@@ -153,18 +196,46 @@ class Modules:
         store = self.ops.stream(f"{product.name} store", summed * self.size, fixed=elements * traffic)
         return [Compute(product, weights_only=True), Compute(store, trained, weights_only=True)]
 
-    def _adapter(
-        self, name: str, tokens: int, inputs: int, outputs: int, forward: list[Op | Item], later: list[Op | Item]
+    def _adapters(
+        self,
+        tape: Tape,
+        name: str,
+        shape: tuple[int, int, int],
+        count: int,
+        forward: list[Op | Item],
+        later: list[Op | Item],
     ) -> None:
-        rank, product = self.config.lora_rank or 0, self.ops.product
-        for part, rows, columns in (("lora_A", inputs, rank), ("lora_B", rank, outputs)):
-            forward.append(product(f"{name}.{part}", tokens, rows, columns))
-            trained = (TrainedTensor(f"{name}.{part}.weight", rows * columns),)
+        """Add an adapter for each of `count` projections."""
+        (tokens, inputs, outputs), rank = shape, self.config.lora_rank or 0
+
+        def product(part: str, m: int, k: int, n: int) -> Op:
+            return launched(self.ops.product(f"{name}.{part}", m, k, n, batch=count), count)
+
+        for part, rows, columns, elements in (
+            ("lora_A", inputs, rank, count * inputs * rank),
+            ("lora_B", rank, -(-outputs // count), rank * outputs),
+        ):
+            forward.append(product(part, tokens, rows, columns))
+            trained = (TrainedTensor(f"{name}.{part}.weight", elements),)
             later[:0] = [
-                product(f"{name}.{part} input gradient", tokens, columns, rows),
-                Compute(product(f"{name}.{part} weight gradient", rows, tokens, columns), trained, weights_only=True),
+                product(f"{part} input gradient", tokens, columns, rows),
+                Compute(product(f"{part} weight gradient", rows, tokens, columns), trained, weights_only=True),
             ]
-        forward.append(self.ops.stream(f"{name} adapter sum", 3 * tokens * outputs * self.size))
+        # Its output is scaled and added, and so is its input's gradient. Fp32 adapters cast the input there and back.
+        eager, (ahead, back) = not self.config.compiled, ADAPTER_KERNELS
+        out, into = tokens * outputs * self.size, count * tokens * inputs * self.size
+        casts = 6 * into if eager and self._autocasts else 0
+        scale = 2 * out if eager else 0
+        added = self.ops.stream(f"{name} adapter sum", 3 * out + scale + casts, kernels=count * ahead if eager else 1)
+        summed = self.ops.stream(f"{name} adapter sum", 3 * into + scale + casts, kernels=count * back if eager else 1)
+        forward.append(added)
+        later.insert(0, summed)
+        tape.saved_bytes += count * tokens * rank * self.size
+
+    def saves_copy(self, tape: Tape, size: int) -> None:
+        """An fp32 adapter saves a copy of its input, even where the kernel before has saved that too."""
+        if self.config.lora_rank and self._autocasts and not self.config.compiled:
+            tape.saved_bytes += size
 
     def _joined(
         self, split: str, elements: int, forward: list[Op | Item], backward: list[Op | Item], overlaps: bool
@@ -190,8 +261,8 @@ class Modules:
         if self.fused or self.model.norm == "layer":
             forward, backward, saved, kernels = 2 * size + cast, 5 * size + cast, size, FUSED_KERNELS
         else:
-            forward, backward, saved = 4 * self.size + 7 * FP32, 7 * self.size + 14 * FP32, FP32 + self.size
-            kernels = RMS_NORM_KERNELS
+            forward, backward = 4 * self.size + 7 * FP32, 7 * self.size + 14 * FP32
+            saved, kernels = FP32 + (size if trained else 0), RMS_NORM_KERNELS
         tape.add(
             [self.ops.stream(name, elements * forward, kind="norm", kernels=kernels[0])],
             [Compute(self.ops.stream(name, elements * backward, kind="norm", kernels=kernels[1]), trained)],
@@ -230,6 +301,19 @@ class Modules:
 
     def mlp(self, tape: Tape, name: str, mlp: Mlp) -> None:
         hidden, own = self.model.hidden, -(-mlp.ffn // self.config.tp)
-        self.linear(tape, f"{name}.up", hidden, own * (2 if mlp.gated else 1), "columns", bias=mlp.bias)
+        self.linear(
+            tape,
+            f"{name}.up",
+            hidden,
+            own * (2 if mlp.gated else 1),
+            "columns",
+            bias=mlp.bias,
+            projections=1 + mlp.gated,
+        )
         self.activation(tape, f"{name}.activation", self.tokens * own, gated=mlp.gated)
         self.linear(tape, f"{name}.down", own, hidden, "rows", bias=mlp.bias)
+
+
+def launched(op: Op, times: int) -> Op:
+    """Return an operation whose work the host launches in so many parts."""
+    return op if times == 1 else replace(op, launch_s=op.launch_s * times)

@@ -86,7 +86,9 @@ class Tape:
     backward: list[list[Item]] = field(default_factory=list)  # a list for each module, in forward's order
     saved_bytes: float = 0.0
     working_bytes: float = 0.0
-    frozen_elements: int = 0
+    frozen_bytes: float = 0.0
+    cast_bytes: float = 0.0  # of `saved_bytes`: the 16-bit weights that autocast makes
+    unpacked_bytes: float = 0.0  # of its largest quantised weight, while a product uses it
     # What selective recomputation may choose: attention's core and the bytes that it saves, and the products' outputs.
     core: list[Item] = field(default_factory=list)
     core_bytes: float = 0.0

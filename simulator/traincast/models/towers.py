@@ -20,7 +20,7 @@ def add_towers(modules: Modules, tape: Tape, layer: LayerMaker) -> None:
         if tower.encoder and modules.config.images:
             _encode(modules, tape, tower, layer)
         else:
-            tape.frozen_elements += tower.parameters
+            tape.frozen_bytes += tower.parameters * modules.size
 
 
 def _encode(text: Modules, tape: Tape, tower: Tower, layer: LayerMaker) -> None:
@@ -36,7 +36,7 @@ def _encode(text: Modules, tape: Tape, tower: Tower, layer: LayerMaker) -> None:
         own = tapes[kind]
         backward = [_named(item, f"vision.layers.{at}.") for item in own.backward_items()]
         tape.add(list(own.forward), list(backward), own.saved_bytes)
-        tape.frozen_elements += own.frozen_elements
+        tape.frozen_bytes += own.frozen_bytes
         tape.working_bytes = max(tape.working_bytes, own.working_bytes)
     tokens = images * (patches // tower.merged)
     for at, (inputs, outputs) in enumerate(tower.projections):

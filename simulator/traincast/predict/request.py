@@ -81,7 +81,7 @@ def _model_figures(case: Case, job: Job, prediction: Prediction) -> Row:
     row: Row = {axis: getattr(mesh, axis) for axis in ("tp", "pp", "cp", "ep", "dp")}
     row |= {"parameters": None, "tokens_per_s": None, "mfu": None}
     if (model := workload.model) and rate:
-        row |= {"parameters": model.parameters, "tokens_per_s": rate * model.sequence}
+        row |= {"parameters": model.parameters, "tokens_per_s": rate * model.tokens}
         gpus = [(part.own_ranks, case.device(part)) for part in job.parts or (job,)]
         peaks = [count * device.peak_flops(workload.precision) for count, device in gpus if device]
         row["mfu"] = rate * model.flops / sum(peaks) if len(peaks) == len(gpus) else None

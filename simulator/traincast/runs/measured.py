@@ -155,4 +155,4 @@ def _samples_per_s(measurement: Measurement, job: Job) -> float:
         return measurement.value
     if not job.workload.model:
         raise InputError(f"tokens_per_s: the sequence length of {job.workload.name} is not known; give step_s")
-    return measurement.value / job.workload.model.sequence
+    return measurement.value / job.workload.model.tokens

@@ -128,7 +128,7 @@ def _keeps_gradients(job: Job) -> bool:
     """Tell whether gradients are there when backward starts. PyTorch frees them after each update."""
     config = job.config
     if config.strategy == "fsdp":
-        in_buffers = config.flat_buffers or (config.weights == "master" and config.zero_stage == 3)
+        in_buffers = config.flat_buffers or (config.trainer.deepspeed and config.zero_stage == 3)
     else:
         in_buffers = config.accumulate_in_buckets or config.gradient_as_bucket_view
     return in_buffers or config.accumulation > 1 or config.pp > 1
@@ -138,13 +138,20 @@ def _unsharded_state(job: Job, stage: int) -> Memory:
     """Return what a stage would hold in the update, with no data parallelism."""
     workload, share = job.workload, trainable_share(job, stage)
     return Memory(
-        parameters=sum(chunk.weight_bytes for chunk in job.chunks if chunk.stage == stage),
+        parameters=sum(chunk.weight_bytes + _fp8_copies(job, chunk) for chunk in job.chunks if chunk.stage == stage),
         gradients=workload.gradient_bytes * share,
         optimizer=workload.optimizer_bytes and workload.optimizer_bytes * share,
         activations=0.0,
         temporaries=_update_bytes(workload) * share,
         outside=_outside_bytes(job),
     )
+
+
+def _fp8_copies(job: Job, chunk: Chunk) -> float:
+    """Two copies in 8 bits take as much as the layers' 16-bit weights."""
+    if job.workload.precision != "fp8" or not job.config.trainer.caches_fp8:
+        return 0.0
+    return sum(block.parameter_bytes + block.frozen_bytes for block in chunk.blocks if block.is_layer)
 
 
 def _update_bytes(workload: Workload) -> float:

@@ -28,7 +28,7 @@ class ShardedMemory:
         if moment.at == "update":
             whole = replace(whole, temporaries=whole.temporaries * share)
         whole = replace(whole, optimizer=whole.optimizer and whole.optimizer * share)
-        if config.weights == "master" and not config.flat_buffers:
+        if config.trainer.deepspeed:
             return self._under_zero(whole, moment)
         if config.zero_stage == 1:
             return whole
@@ -60,9 +60,7 @@ class ShardedMemory:
 
     def _reduced(self, unit: Unit) -> float:
         """Return the bytes of a unit's gradients as they are reduced."""
-        config = self.job.config
-        as_stored = config.reduce_bits == 32 if config.reduce_bits else config.reduce_precision == "stored"
-        return unit.gradient_bytes if as_stored else _computed(unit)
+        return sum(unit.reduced_bytes(self.job.config).values())
 
     @cached_property
     def _layer_places(self) -> set[int]:

@@ -1,4 +1,4 @@
-"""A transformer's training step on one rank, as a Workload: its blocks laid end to end, and Adam's update.
+"""A transformer's training step on one rank, as a Workload: its blocks laid end to end, and the update.
 
 Gradient clipping's all-reduce, the exchanges of a split loss, and logging are left out.
 """
@@ -24,13 +24,11 @@ from traincast.models.architecture import Architecture
 from traincast.models.counts import forward_flops, parameter_count
 from traincast.models.experts import imbalance
 from traincast.models.modules import Modules
+from traincast.models.optimizers import Trained, update_of
 from traincast.models.tape import FP32, Compute, Item, OpMaker, Send, Tape, TrainedTensor
 from traincast.workloads import projection_error
 from traincast.workloads.workload import Block, Exchange, Gradient, ModelSize, Provenance, Sharding, Workload
 
-ADAM_STATES = 2
-ADAM_PASSES = 7  # it reads the parameter, its gradient and both states, and writes all but the gradient
-UNFUSED_ADAM_PASSES = 17.5  # PyTorch's default AdamW, counted on fake tensors
 COMPILED_LAUNCH_SHARE = 0.4  # of eager mode's host time for an operation; assumed
 
 
@@ -72,6 +70,8 @@ def transformer_workload(
         raise InputError(rule)
     framework, batch, precision = config.trainer, config.batch, config.precision
     assert batch and precision and config.sequence
+    if config.state_precision == "bf16" and precision in ("fp32", "tf32"):
+        raise InputError(f"state_precision: bf16 needs a 16-bit precision, not {precision}")
     half: Precision = "bf16" if device.bf16_flops else "fp16"
     pricer = Pricer(
         device, half if precision == "fp8" else precision, tuned=framework.tuned, fp8_scaling=config.fp8_scaling
@@ -80,14 +80,9 @@ def transformer_workload(
     modules = Modules(model, config, ops, batch, config.sequence, precision, domain_gpus)
     step, parts = _laid_out(modules)
 
-    trained = sum(gradient.bytes for gradient in step.gradients) // modules.gradient_size
-    has_master = framework.weights == "master" and modules.size != FP32
-    # With master weights it also takes the gradients' norm, clears them, and copies the new weights.
-    traffic = (ADAM_PASSES if framework.fused_optimizer else UNFUSED_ADAM_PASSES) * FP32 + has_master * (
-        2 * modules.gradient_size + FP32 + modules.size
-    )
-    step.ops.append(replace(ops.stream("adam", 0, fixed=trained * traffic), phase="optimizer"))
-    parameters, flops = parameter_count(model, modules.sequence), forward_flops(model, modules.sequence)
+    update = update_of(modules, _trained(step))
+    step.ops += update.ops
+    parameters = parameter_count(model, modules.sequence)
     source = (
         f"Counted from the model's shape ({parameters / 1e6:,.0f} million parameters; a sample is {modules.sequence:,} "
         f"tokens) as {config.framework} runs it, and priced kernel by kernel on {device.name}, "
@@ -103,24 +98,51 @@ def transformer_workload(
         batch=batch,
         precision=precision,
         activation_bytes=sum(block.activation_bytes for block in parts),
-        optimizer_bytes=float(trained * (ADAM_STATES + has_master) * FP32),
+        optimizer_bytes=float(update.state_bytes),
+        update_bytes=float(update.temporary_bytes),
         blocks=tuple(parts),
         parameter_bytes=sum(block.parameter_bytes for block in parts),
         frozen_bytes=sum(block.frozen_bytes for block in parts),
         sharding=Sharding(config.tp, config.cp, config.ep, config.expert_tp if model.experts else 1),
         defaults=tuple(item for item in framework.defaults.items() if not ABOUT[item[0]].operations),
-        model=ModelSize(parameters, modules.sequence, flops * (2 if config.lora_rank else 3)),
+        model=ModelSize(parameters, modules.sequence, _useful_flops(modules), config.padding),
     )
+
+
+def _trained(step: _Step) -> Trained:
+    sizes = [(gradient.name, gradient.bytes // step.gradient_size) for gradient in step.gradients]
+    in_layers = sum(size for name, size in sizes if name.startswith("layers"))
+    return Trained(sum(size for _, size in sizes), in_layers, max((size for _, size in sizes), default=0), len(sizes))
+
+
+def _useful_flops(modules: Modules) -> float:
+    """Return the FLOPs of a sample's passes, without its padding or attention between its documents."""
+    config = modules.config
+    tokens = max(1, round(modules.sequence * (1 - config.padding)))
+    document = min(config.document_length or tokens, tokens)
+    return forward_flops(modules.model, document) * tokens / document * (2 if config.lora_rank else 3)
+
+
+def _recomputed(config: JobConfig, count: int) -> list[bool]:
+    """Return which layers backward computes again: the first, or in a pipeline some of each stage's."""
+    again = round(count * config.recompute_share) if config.recompute == "full" else count
+    if config.pp == 1:
+        return [at < again for at in range(count)]
+    return [(at + 1) * again // count > at * again // count for at in range(count)]
 
 
 def _laid_out(modules: Modules) -> tuple[_Step, list[Block]]:
     model, step = modules.model, _Step(modules.gradient_size)
-    kinds = {layer: blocks.layer(modules, layer) for layer in model.kinds}
+    layers = list(zip(model.layers, _recomputed(modules.config, len(model.layers)), strict=True))
+    kinds = {(layer, again): blocks.layer(modules, layer, recomputed=again) for layer, again in dict.fromkeys(layers)}
     tapes = {"embeddings": blocks.embedding(modules)}
-    tapes |= {f"layers.{at}": kinds[layer] for at, layer in enumerate(model.layers)} | {"head": blocks.head(modules)}
+    tapes |= {f"layers.{at}": kinds[layer] for at, layer in enumerate(layers)} | {"head": blocks.head(modules)}
+    if modules.config.recompute == "full" and modules.config.loss == "plain":
+        # Autocast's cache is freed before the loss's backward pass, which holds a 16-bit copy of the logits more.
+        cached = sum(kinds[layer].cast_bytes for layer in layers if layer[1])
+        tapes["head"].working_bytes -= min(cached, tapes["head"].working_bytes / 4)
     passes = {id(tape): _passes_of(modules, tape) for tape in {id(tape): tape for tape in tapes.values()}.values()}
     forward = {name: step.extend("", passes[id(tape)][0]) for name, tape in tapes.items()}
-    weight_size = modules.size if modules.framework.weights == "master" else FP32
     # Each tensor-parallel rank sends its own share to the next stage, with sequence parallelism or without.
     output = modules.tokens * model.hidden * modules.residual_size // modules.config.tp
     parts = []
@@ -131,8 +153,8 @@ def _laid_out(modules: Modules) -> tuple[_Step, list[Block]]:
             name,
             forward[name],
             step.extend(f"{name}." if is_layer else "", backward),
-            parameter_bytes=sum(one.elements for _, one in backward.ready) * weight_size,
-            frozen_bytes=tape.frozen_elements * modules.size,
+            parameter_bytes=sum(one.elements for _, one in backward.ready) * modules.weight_size,
+            frozen_bytes=round(tape.frozen_bytes),
             activation_bytes=tape.saved_bytes,
             working_bytes=tape.working_bytes,
             output_bytes=output,
@@ -151,7 +173,11 @@ def _passes_of(modules: Modules, tape: Tape) -> tuple[_Pass, _Pass]:
     ]
     backward = [item for item in items if not any(item is one for one in later)] + later
     launch_s = modules.ops.launch_s
-    return _pass(tape.forward, "forward", launch_s, 0), _pass(backward, "backward", launch_s, len(later))
+    passes = _pass(tape.forward, "forward", launch_s, 0), _pass(backward, "backward", launch_s, len(later))
+    if modules.config.cuda_graphs:
+        for one in passes:
+            one.ops[:] = [replace(op, launch_s=0.0) for op in one.ops]
+    return passes
 
 
 def _pass(items: list[Item], phase: StepPhase, launch_s: float, weight_ops: int) -> _Pass:

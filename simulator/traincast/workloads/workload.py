@@ -75,6 +75,13 @@ class ModelSize(Record, frozen=True):
     parameters: Whole
     sequence: AtLeastOne  # tokens in a sample
     flops: Amount  # of a sample's forward and backward passes, with nothing recomputed
+    padding: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+
+    @property
+    def tokens(self) -> float:
+        """Those of a sample that are not padding."""
+        return self.sequence * (1 - self.padding)
+
     recorded: bool = False  # from a script, and not counted from a shape as a known framework runs it
 
 

@@ -14,7 +14,9 @@ from traincast.workloads.workload import Workload
 
 DATA = Path(__file__).parent / "data"
 FORMAT = "traincast-workload"
-VERSION = 3  # earlier ones read as they are: 2 has no shapes, and 1 no blocks, axes, frozen weights or defaults
+# Earlier ones read as they are: 3 has no padding or update's temporaries, 2 no shapes, and 1 no blocks, axes, frozen
+# weights or defaults.
+VERSION = 4
 MAX_WORKLOAD_BYTES = 256 * MIB  # after decompression
 
 _MARK = f'"{FORMAT}"'
