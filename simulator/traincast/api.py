@@ -111,7 +111,8 @@ def plan(
 
     Whatever `settings` gives is not searched. `attrs["launch"]` holds the first one's options for each framework.
     """
-    from traincast.report.layouts import closing_lines, launches, opening_lines
+    from traincast.launch.write.files import options_by_framework
+    from traincast.report.layouts import closing_lines, opening_lines
     from traincast.run_plan import run_layouts
 
     keys = {"topology": topology, "nodes": nodes, "global_batch": global_batch, "sequence": sequence, "tokens": tokens}
@@ -119,7 +120,7 @@ def plan(
     found = run_layouts(str(model), values, None, workers=1)
     notes = [*found.surprises, *opening_lines(found), *(line for line, _ in closing_lines(found, with_launchers=False))]
     table = _table([_scalars(one.row["settings"]) | one.row for one in found.finalists], values.data, notes)
-    table.attrs["launch"] = {title: launch.lines for title, launch in launches(found.finalists[0]).items()}
+    table.attrs["launch"] = options_by_framework(found.finalists[0].request.case)
     return table
 
 

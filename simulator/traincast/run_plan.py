@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from traincast.files.document import Document
+from traincast.launch.write.files import LAUNCH_FOLDER, launch_of, write_launch
 from traincast.studies.plan.layouts import LayoutPlan, plan_layouts
 from traincast.studies.sweeps.step_detail import step_detail
 from traincast.workers import Options
@@ -13,7 +14,7 @@ from traincast.workers import Options
 def run_layouts(
     model: str, values: Document, folder: Path | None, workers: int | None = None, executor: Executor | None = None
 ) -> LayoutPlan:
-    """Return the fastest layouts of a model, with `values` as an experiment's keys. In a `folder`, write the report."""
+    """Return the fastest layouts of a model, with `values` as an experiment's keys. In a `folder`, write its files."""
     if "workloads" in values.data:
         raise values.error(("workloads",), "is not a setting here; the model is the first argument")
     document = replace(values, data={"workloads": model} | values.data)
@@ -24,5 +25,8 @@ def run_layouts(
 
     check_folder(folder)
     plan = plan_layouts(document, Options(None, workers, executor))
-    write_report(layouts_report(plan, step_detail(plan.finalists[0].request)), document, folder)
+    launch = launch_of((best := plan.finalists[0].request).case)
+    report = layouts_report(plan, step_detail(best), launch)
+    write_launch(launch, folder / LAUNCH_FOLDER)
+    write_report(report, document, folder)
     return plan

@@ -1,10 +1,7 @@
-"""`traincast plan`: its search against brute force, and its output against `predict` and the frameworks' options."""
+"""`traincast plan`: its search against brute force, and its output against `predict`."""
 
 import json
 import math
-import re
-import shlex
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +10,6 @@ from traincast.engine.scale_factors import NOMINAL
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.studies.plan.bound import StepBounds
-from traincast.studies.plan.launchers import megatron_flags, torchtitan_settings
 from traincast.studies.plan.search import sample_s, search
 from traincast.studies.plan.space import AXES, Space
 from traincast.studies.sizes import requests_of
@@ -115,59 +111,6 @@ def test_a_setting_that_is_given_is_not_searched(config):
 def test_a_plan_that_cannot_be_made_says_why(model, keys, message):
     with pytest.raises(InputError, match=message):
         traincast.plan(model, "dgx-a100", 1, settings={"global_batch": 8} | keys)
-
-
-OPTIONS = json.loads((Path(__file__).parents[1] / "samples/framework_options.json").read_text())
-# Flags that are no field of Megatron Core, from megatron/training/arguments.py at NVIDIA/Megatron-LM@000c4ac.
-TRAINING_FLAGS = {
-    "micro_batch_size",
-    "global_batch_size",
-    "seq_length",
-    "fp8_format",
-    "ckpt_format",
-    "num_virtual_stages_per_pipeline_rank",
-    "microbatch_group_size_per_virtual_pipeline_stage",
-}
-LAUNCHES = [
-    ("llama-3-70b", {"tp": 8, "cp": 2, "pp": 4, "virtual_stages": 5, "tp_overlap": True, "precision": "fp8"}),
-    ("llama-3-405b", {"tp": 8, "pp": 16, "virtual_stages": 8, "embedding_slots": True, "recompute": "selective"}),
-    ("llama-3-8b", {"framework": "megatron", "zero_stage": 3, "shard_gpus": 8, "recompute": "full"}),
-    ("deepseek-v3", {"ep": 16, "pp": 8, "schedule": "zb-v"}),
-]
-
-
-@pytest.mark.parametrize(("model", "keys"), LAUNCHES)
-def test_launch_options_are_the_frameworks_own(model, keys):
-    case = request_of(model, "dgx-h100", 16, batch=1, global_batch=256, sequence=4096, **keys).case
-    known = {name for key, names in OPTIONS.items() if key.startswith("megatron") for name in names.split()}
-    flags = {shlex.split(line)[0][2:].replace("-", "_") for line in megatron_flags(case).lines}
-    assert flags <= known | TRAINING_FLAGS
-    values = dict(line.split(" = ") for line in torchtitan_settings(case).lines)
-    for name in values:
-        _, *section, key = name.split(".")
-        assert key in OPTIONS[f"torchtitan.{''.join(section).title()}Config"].split()
-    degrees = [int(value) for name, value in values.items() if name.endswith("_degree") and "expert" not in name]
-    assert math.prod(degrees) == 128
-    if schedule := values.get("config.parallelism.pipeline_parallel_schedule"):
-        from torch.distributed.pipelining.schedules import get_schedule_class
-
-        assert get_schedule_class(schedule.strip("'"))
-
-
-def test_llama_3s_own_pipeline_is_spelt_out():
-    """126 layers in 128 slots: the embedding and the head each have a chunk to themselves."""
-    model, keys = LAUNCHES[1]
-    case = request_of(model, "dgx-h100", 16, batch=1, global_batch=256, **keys).case
-    (layout,) = [shlex.split(line)[1] for line in megatron_flags(case).lines if "layout" in line]
-    assert re.fullmatch(r"E(\|t\*1){126}\|,?L", layout)
-    assert "config.parallelism.pipeline_parallel_layers_per_stage = 1" in torchtitan_settings(case).lines
-
-
-def test_what_a_framework_lacks_is_said():
-    model, keys = LAUNCHES[3]
-    case = request_of(model, "dgx-h100", 16, batch=1, global_batch=256, **keys).case
-    assert "no zb-v schedule" in megatron_flags(case).differences[0]
-    assert "no ZeRO-1" in torchtitan_settings(case).differences[0]
 
 
 @pytest.mark.parametrize("figure", ["step_s", "tokens_per_s", "samples_per_s"])

@@ -20,7 +20,7 @@ def plan(
     top: Annotated[int | None, typer.Option(help="How many layouts to show; by default 3.")] = None,
     set_: Assignments = None,
     measured: Measured = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report and launch/.")] = None,
     workers: Workers = None,
     as_json: AsJson = False,
     **settings: str | None,
@@ -29,6 +29,8 @@ def plan(
 
     Example: traincast plan llama-3-8b -t dgx-h100 --nodes 4 --global-batch 256 --sequence 8192 --tokens 1T
     """
+    from traincast.launch.write.files import LAUNCH_FOLDER, launch_of
+    from traincast.launch.write.launch import SCRIPT
     from traincast.report.layouts import closing_lines, layout_table, opening_lines
     from traincast.run_plan import run_layouts
 
@@ -54,4 +56,8 @@ def plan(
         else:
             say(line, bullet=style == "note", aside=as_json)
     if output:
-        say(f"\nWrote {output / 'report.html'} and results.csv beside it.", aside=as_json)
+        script = output / LAUNCH_FOLDER / SCRIPT
+        start = (
+            f" To start the job, run bash {script} on each node." if launch_of(found.finalists[0].request.case) else ""
+        )
+        say(f"\nWrote {output / 'report.html'} and results.csv beside it.{start}", aside=as_json)

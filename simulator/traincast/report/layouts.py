@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from traincast.files.text import printable
+from traincast.launch.write.files import launch_of
 from traincast.predict.cost import format_money
 from traincast.predict.request import Row
 from traincast.report import prediction_text
@@ -12,7 +13,6 @@ from traincast.report.narrator import Narrator
 from traincast.report.wording import chance_words
 from traincast.strategies.job import Job
 from traincast.studies.decision.rule import TIE
-from traincast.studies.plan.launchers import Launch, megatron_flags, torchtitan_settings
 from traincast.studies.plan.layouts import Finalist, LayoutPlan
 from traincast.units import counted, format_amount, format_bytes, format_seconds
 
@@ -109,14 +109,6 @@ def _parts(row: Row) -> dict[str, float]:
     return parts | {f"{axis} communication": seconds for axis, seconds in row["exposed_comm_by_axis"].items()}
 
 
-def launches(best: Finalist) -> dict[str, Launch]:
-    case = best.request.case
-    if not (model := case.architecture) or case.settings.lora_rank:
-        return {}
-    found = {"Megatron-LM flags": megatron_flags(case)}
-    return found | ({"torchtitan settings": torchtitan_settings(case)} if model.family == "decoder" else {})
-
-
 def predict_command(plan: LayoutPlan) -> str:
     """Return the `predict` command of the winner."""
     experiment, row = plan.experiment, plan.finalists[0].row
@@ -155,8 +147,8 @@ def notes_of(plan: LayoutPlan) -> list[str]:
 def closing_lines(plan: LayoutPlan, *, with_launchers: bool) -> Iterator[Line]:
     """Yield what follows the table on a terminal."""
     if with_launchers:
-        for title, launch in launches(plan.finalists[0]).items():
-            yield " ".join([f"\n{title}:", *launch.differences]), "text"
+        if launch := launch_of(plan.finalists[0].request.case):
+            yield " ".join([f"\n{launch.title} (-o writes the whole launch):", *launch.differences]), "text"
             lines = [" ".join(launch.lines)] if launch.lines[0].startswith("--") else launch.lines
             yield "\n".join(f"  {line}" for line in lines), "code"
         yield "\nTo change it and predict again:", "text"

@@ -3,11 +3,12 @@
 import pandas as pd
 
 from traincast.files.text import file_digest
+from traincast.launch.write.launch import SCRIPT, Launch
 from traincast.report import prediction_text
 from traincast.report.assumptions import BASES, describe, record_of
-from traincast.report.layouts import launches, layout_table, notes_of, opening_lines, predict_command, warnings_of
+from traincast.report.layouts import layout_table, notes_of, opening_lines, predict_command, warnings_of
 from traincast.report.outputs import Report
-from traincast.report.page import Block, Bullets, Heading, TableBlock, Text
+from traincast.report.page import Block, Bullets, Folded, Heading, TableBlock, Text
 from traincast.report.sweeps.model_charts import step_blocks
 from traincast.report.sweeps.step_charts import breakdown_chart
 from traincast.studies.plan.layouts import LayoutPlan
@@ -23,8 +24,8 @@ def layout_frame(plan: LayoutPlan) -> pd.DataFrame:
     )
 
 
-def layouts_report(plan: LayoutPlan, detail: StepDetail) -> Report:
-    """`detail` is the winner's step."""
+def layouts_report(plan: LayoutPlan, detail: StepDetail, launch: Launch | None) -> Report:
+    """`detail` is the winner's step, and `launch` its files."""
     best, frame = plan.finalists[0], layout_frame(plan)
     case, (answer, *sureness), (header, rows) = best.request.case, opening_lines(plan), layout_table(plan)
     for place, row in enumerate(rows, 1):
@@ -37,10 +38,10 @@ def layouts_report(plan: LayoutPlan, detail: StepDetail) -> Report:
         *(Text(line, "warning") for line in warnings_of(plan)),
         Heading("Launching the first"),
     ]
-    for title, launch in launches(best).items():
-        joint = " \\\n" if launch.lines[0].startswith("--") else "\n"
-        blocks += [Heading(title, 3), Text(joint.join(launch.lines), "code")]
-        blocks += [Text(line, "note") for line in launch.differences]
+    if launch:
+        blocks += [Text(f"Run bash launch/{SCRIPT} on each node. Its files are beside this page, and here:")]
+        blocks += [Folded(name, [Text(text, "code")]) for name, text in launch.files.items()]
+        blocks += [Text(line, "warning") for line in launch.differences]
     blocks += [Heading("To change it and predict again", 3), Text(predict_command(plan), "code")]
     blocks += [Heading("The first layout's step"), *step_blocks(detail, "One step.")]
     blocks += [

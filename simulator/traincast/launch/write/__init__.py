@@ -1,0 +1,1 @@
+"""A job as the files that launch it, for each framework."""
