@@ -11,6 +11,7 @@ node:
   link: pcie3             # not checked
   nics: 1                 # assumed
   sockets: 1              # assumed
+  host_memory: 192 GiB    # not checked
   devices_per_switch: 1   # assumed
   peer_to_peer: false     # assumed: the virtual machine's devices meet only in host memory
   price_per_hour: 3.912   # USD, on demand, us-east-1, 2026-02-09

@@ -10,6 +10,7 @@ node:
   link: pcie3             # not checked
   nics: 1                 # assumed
   sockets: 1              # assumed
+  host_memory: 488 GiB    # not checked
   devices_per_switch: 8   # assumed: the devices reach each other without crossing a CPU
   price_per_hour: 7.20    # USD, on demand, us-east-1, 2026-02-09
 network:

@@ -13,6 +13,7 @@ node:
   nics: 1                 # assumed
   pcie: pcie3             # assumed
   sockets: 2              # assumed
+  host_memory: 488 GiB    # not checked
   devices_per_switch: 2   # assumed
   price_per_hour: 24.48   # USD, on demand, us-east-1, 2026-02-09
 network:

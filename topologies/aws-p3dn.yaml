@@ -15,6 +15,7 @@ node:
   pcie: pcie3             # assumed
   gpu_direct: false
   sockets: 2              # assumed
+  host_memory: 768 GiB    # not checked
   devices_per_switch: 2   # assumed
   price_per_hour: 31.212  # USD, on demand, us-east-1, 2026-02-09
 network:

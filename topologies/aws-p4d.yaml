@@ -13,6 +13,7 @@ node:
   nics: 4
   pcie: pcie3
   sockets: 2
+  host_memory: 1152 GiB   # not checked
   devices_per_switch: 2
   price_per_hour: 21.957642  # USD, on demand, us-east-1, 2026-10-22
 network:

@@ -12,6 +12,7 @@ node:
   nics: 8                 # 32 NICs of 100 Gbit/s, four beside each device; assumed to act as one
   pcie: pcie5             # the NICs' links; assumed for the link from switch to socket
   sockets: 2
+  host_memory: 2048 GiB   # not checked
   devices_per_switch: 1
   price_per_hour: 55.04   # USD, on demand, us-east-1, 2026-10-22
 network:

@@ -11,6 +11,7 @@ node:
   nics: 8
   pcie: pcie4
   sockets: 4              # NUMA nodes; assumed to be two CPUs of two each
+  host_memory: 900 GiB    # not checked
   devices_per_switch: 2
   price_per_hour: 27.197  # USD, pay as you go, East US, 2023-12-18
 network:

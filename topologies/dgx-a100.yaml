@@ -10,6 +10,7 @@ node:
   nics: 8                 # one for each device; the storage NICs are left out
   pcie: pcie4
   sockets: 2
+  host_memory: 1024 GiB   # not checked
   devices_per_switch: 2   # not checked
 network:
   shape: rail             # meant as NVIDIA's SuperPOD; not checked against its reference architecture

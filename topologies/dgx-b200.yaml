@@ -9,6 +9,7 @@ node:
   nics: 8                 # one for each device; the storage NICs are left out
   pcie: pcie5
   sockets: 2
+  host_memory: 2048 GiB   # not checked
   devices_per_switch: 1   # assumed
 network:
   shape: rail             # assumed

@@ -9,6 +9,7 @@ node:
   nics: 4                 # one on each PCIe switch
   pcie: pcie3             # assumed
   sockets: 2
+  host_memory: 512 GiB    # not checked
   devices_per_switch: 2   # assumed
   socket_bandwidth: 6 GB/s  # Broadwell, in NCCL 2.27.7's src/graph/topo.h
 network:

@@ -11,6 +11,7 @@ node:
   nics: 4
   pcie: pcie5             # assumed
   sockets: 2
+  host_memory: 960 GiB    # not checked
   devices_per_switch: 1   # assumed
 network:
   shape: switch           # assumed: stands for a fat tree that is not oversubscribed

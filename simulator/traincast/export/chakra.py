@@ -34,6 +34,8 @@ Graph = list[tuple[ChakraNode, Task | None]]
 
 def check(job: Job) -> None:
     """Raise InputError if the job cannot be written."""
+    if job.config.offload != "none":
+        raise InputError("offload: Chakra has no node for a copy to the host")
     if not strategy_of(job).uses_collectives:
         raise InputError(f"export: {job.config.strategy} has no collectives to write; use ddp, horovod or fsdp")
     if job.ranks > MAX_RANKS:

@@ -82,6 +82,8 @@ class Node(Section):
     """False where RDMA passes through host memory, and not straight from device to NIC (GPUDirect RDMA)."""
     tcp_bandwidth: Bandwidth | None = None
     """What the whole host's TCP stack can send, and receive at the same time. It replaces the estimate by threads."""
+    host_memory: Size | None = None
+    """The host's own memory, which offloading fills. By default it is not checked."""
     price_per_hour: NotNegative | None = None
 
     @property

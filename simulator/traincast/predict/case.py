@@ -19,7 +19,7 @@ from traincast.models.architecture import Architecture
 from traincast.network.load import overridden, to_topology
 from traincast.network.topology import Network, Node, Topology
 from traincast.strategies.allocation import allocate
-from traincast.strategies.build import fullest_part, memory_of, place
+from traincast.strategies.build import fullest_part, host_shortfall, memory_of, place
 from traincast.strategies.job import Job
 from traincast.strategies.mixed import with_parts
 from traincast.units import KIB
@@ -86,7 +86,9 @@ class Case:
         return self.source.device or match_device(job.workload.device)
 
     def fits(self, job: Job) -> bool | None:
-        """Return whether the job fits in a device's memory, or None where that cannot be told."""
+        """Return whether the job fits in a device's memory and its host's, or None where that cannot be told."""
+        if host_shortfall(job):
+            return False
         device = self.device(job)
         return memory_of(job).fits(device.memory_bytes) if device and device.memory_bytes else None
 

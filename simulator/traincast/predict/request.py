@@ -13,7 +13,7 @@ from traincast.predict.cost import Pricing, cost_per_hour, purchase_cost
 from traincast.predict.prediction import Prediction, predict
 from traincast.predict.subclusters import faster_subcluster
 from traincast.strategies.buckets import item_bytes
-from traincast.strategies.build import build_program, memory_of, stage_memories
+from traincast.strategies.build import build_program, host_memory_of, memory_of, stage_memories
 from traincast.strategies.job import Job
 from traincast.uncertainty.posterior import Posterior
 from traincast.uncertainty.verdict import Verdict, judge
@@ -68,6 +68,7 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
         "device_memory_bytes": round(memory.device),
         "low_device_memory_bytes": round(memory.low),
         "high_device_memory_bytes": round(memory.high),
+        "host_memory_bytes": round(host_memory_of(job)),
         "fits": case.fits(job),
         "tight": case.is_tight(job),
         "cost_per_hour": cost_per_hour(job.allocation, request.pricing),

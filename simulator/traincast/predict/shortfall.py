@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from traincast.errors import InputError
 from traincast.predict.case import Case
-from traincast.strategies.build import memory_of
+from traincast.strategies.build import host_memory_of, host_shortfall, memory_of
 from traincast.strategies.job import Job
 from traincast.units import counted, format_bytes
 
@@ -18,6 +18,9 @@ def shortfall(case: Case) -> str:
     assert device
     over = needed - device.memory_bytes
     line = f"On {counted(job.ranks, 'GPU')} it needs {format_bytes(needed)} a GPU, {format_bytes(over)} too much."
+    if host_over := host_shortfall(job):
+        host = f"Offloading needs {format_bytes(host_memory_of(job))} of each host, {format_bytes(host_over)} too much."
+        line = f"{line} {host}" if over > 0 else host
     remedies = [found for trials in _changes(case, job) if (found := _first_that_fits(trials))][:MAX_REMEDIES]
     if remedies:
         return f"{line} It would fit with {', or '.join(remedies)}."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from traincast.predict.case import Case
 from traincast.predict.prediction import Prediction
 from traincast.predict.request import Row
-from traincast.strategies.build import memory_of
+from traincast.strategies.build import host_memory_of, memory_of
 from traincast.strategies.job import Job
 from traincast.units import counted, format_amount, format_bytes, format_seconds
 
@@ -73,6 +73,9 @@ def notes(job: Job, predictions: Sequence[Prediction]) -> list[str]:
     lines = [_step_line(job, last)] if job.workload.model or job.mesh.dp < job.ranks else []
     if lines or job.workload.activation_bytes is not None:
         lines.append(_memory_line(job))
+        if offloaded := host_memory_of(job):
+            unchecked = "" if job.allocation.cluster.topology.node.host_memory else "; set node.host_memory to check it"
+            lines.append(f"Offloading keeps {format_bytes(offloaded)} in each host's memory{unchecked}.")
     lines.append(f"Compute times ({provenance.basis}): {provenance.source}")
     lines += dict.fromkeys(note for one in predictions for note in one.notes)
     if not job.workload.batch:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from traincast.runs.cells import YES_NO, Cells
+from traincast.runs.columns import WORDS
 
 # Tokens in a micro-batch that a row leaves out, as in NVIDIA's recipes with stages or experts; else twice that.
 USUAL_PASS_TOKENS = 4096
@@ -21,6 +22,8 @@ def transformer_job(cells: Cells, stated: dict[str, Any]) -> tuple[str, dict[str
             cells.assume(column, default)
             if cells.text(column):
                 cells.guessed.add("setting")
+    if any(column in WORDS for column in cells.unread() if column not in ("framework", "cp_method", "schedule")):
+        cells.guessed.add("setting")
     if "framework" not in stated:
         cells.assume("framework", "the general defaults" if cells.text("framework") else "the model's usual one")
         stated = stated | ({"framework": "other"} if cells.text("framework") else {})

@@ -18,6 +18,7 @@ from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import SIMULATED_ROUNDS
 from traincast.strategies.memory import Memory, peak_memory
 from traincast.strategies.mixed_program import joined_program
+from traincast.strategies.offload import Offloading
 from traincast.strategies.schedules.schedule import Pipeline
 from traincast.strategies.stage import StageBuilder, stage_name
 from traincast.strategies.step import Segments
@@ -68,7 +69,21 @@ def extra_nodes(settings: Settings, nodes: int) -> int:
 
 def strategy_of(job: Job) -> Strategy:
     kind = STRATEGIES["local-sgd" if job.config.sync_every else job.config.strategy]
-    return kind(job) if kind.applies(job) else Strategy(job)
+    strategy = kind(job) if kind.applies(job) else Strategy(job)
+    return strategy if job.config.offload == "none" else Offloading(job, strategy)
+
+
+def host_memory_of(job: Job) -> float:
+    """Return the bytes that offloading keeps in the fullest host's memory."""
+    if not isinstance(strategy := strategy_of(job), Offloading):
+        return 0.0
+    return max(map(strategy.host_bytes, range(job.pipeline.stages))) * job.allocation.per_node
+
+
+def host_shortfall(job: Job) -> float:
+    """Return the bytes by which a host's memory is too small; zero where its size is not known."""
+    installed = job.allocation.cluster.topology.node.host_memory
+    return max(0.0, host_memory_of(job) - installed) if installed else 0.0
 
 
 def stage_memories(job: Job) -> list[Memory]:

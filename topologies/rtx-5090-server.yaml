@@ -1,0 +1,6 @@
+# No one product, and every figure is assumed: see rtx-4090-server.yaml.
+extends: rtx-4090-server
+description: A two-socket server with 8 GeForce RTX 5090 on PCIe and one 25 Gbit/s Ethernet NIC
+node:
+  device: rtx-5090
+  link: pcie5
