@@ -108,7 +108,7 @@ def _read(folder: Path, model: Unmapped) -> FakeStep:
     assumed, step = json.loads((folder / _ASSUMED_FILE).read_bytes()), read_step(folder / FILE_NAME)
     workload = replace(step.workload, name=model.label).noted(
         f"This is transformers' own {assumed['model']} ({assumed['parameters'] / 1e6:,.0f} million parameters), "
-        f"trained by AdamW under autocast. A sample is {assumed['sample']}."
+        f"in plain PyTorch, with AdamW and autocast. A sample is {assumed['sample']}."
     )
     if assumed["unused"]:
         workload = workload.noted(

@@ -12,11 +12,13 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from traincast_tracers.errors import UsageError, describe
 from traincast_tracers.fake.context import FakeTracer, own_loss
+from traincast_tracers.patches import Patches
 
 USUAL_SEQUENCE, USUAL_DECODER_SEQUENCE = 512, 2048
 USUAL_IMAGE = 224
@@ -133,10 +135,17 @@ def _freeze_unused(model: Any, output: Any) -> int:
     return sum(each.requires_grad_(False).numel() for each in unused)
 
 
+def _in_16_bits(product: Callable[..., Any], left: Any, right: Any, **options: Any) -> Any:
+    """Run the experts' grouped product as mixed precision runs any other, which autocast by itself does not."""
+    return product(left.bfloat16(), right.bfloat16(), **options)
+
+
 def record(folder: str, request: dict[str, Any]) -> dict[str, Any]:
     """Record the model of `request["config"]` as Trainer would train it in bf16, and return what was assumed."""
     import torch
 
+    if hasattr(torch.nn.functional, "grouped_mm"):
+        Patches().around(torch.nn.functional, "grouped_mm", _in_16_bits)
     config = _config(request["config"])
     kind, rank = _model_class(config), request.get("lora_rank")
     with torch.device("meta"):
