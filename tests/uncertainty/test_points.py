@@ -57,6 +57,17 @@ def test_what_a_slow_network_taught_of_itself_is_not_held_against_a_fast_one():
     assert predict(asked, uncertainty_of(asked)).samples_per_s == pytest.approx(true_rate(asked), rel=0.05)
 
 
+def test_one_node_leaves_a_slow_tail_on_a_fast_network_that_a_run_on_two_removes():
+    def interval(*shapes):
+        runs = [job(*shape, link="infiniband-hdr", model="resnet50") for shape in shapes]
+        asked = job(16, link="infiniband-hdr", model="resnet50")
+        return predict(asked, fit_uncertainty([(one, true_rate(one, NOMINAL)) for one in runs])(asked)).interval.step
+
+    (fast, slow), (_, tried) = interval((1, 1), (1, 4)), interval((1, 1), (1, 4), (2, 4))
+    assert slow > 1.15 > tried  # published jobs on 16 such nodes took up to 1.8 times as long as one node suggested
+    assert slow - 1 > 2 * (1 - fast)
+
+
 @pytest.mark.parametrize("wrong", range(4))
 @pytest.mark.parametrize("factor", [0.1, 2])
 def test_one_mistyped_point_is_outvoted(wrong, factor):

@@ -23,12 +23,14 @@ from traincast.uncertainty.priors import (
     DEVIATIONS,
     GUESSED_SETTING_SPREAD,
     GUESSED_SPREAD,
+    GUESSED_TCP_FAST_SPREAD,
     HOST_RESIDUAL,
     KNOWN_FRAMEWORK_SHARE,
     KNOWN_JITTER_SPREAD,
     LAYOUT_RESIDUAL,
     OWN_SHARE,
     STATED_RATE_SPREAD,
+    UNTRIED_NETWORK,
     Priors,
 )
 from traincast.workloads.workload import Basis
@@ -176,6 +178,18 @@ def residuals_of(job: Job, priors: Priors, run: str, lost_share: float) -> dict[
     )
 
 
+def untried_network(job: Job, measured: Iterable[str], lost_share: float) -> LatentFactor | None:
+    """Return the residual of the step on a network that no run and no benchmark has crossed."""
+    links = parts_of(job).get("network")
+    if links is None or links in measured or _calibration(job, "network") or _framework_known(job):
+        return None
+    if "model" in job.guessed:  # how much is sent, and so how much is lost, is not known
+        lost_share = 1.0
+    lost, root = UNTRIED_NETWORK["lost"] * lost_share, math.sqrt(math.log2(job.allocation.node_count))
+    fast, slow = (math.hypot(lost, UNTRIED_NETWORK[side] * root) for side in ("fast", "slow"))
+    return LatentFactor("untried network", "network", fast, slow, TIME_MORE)
+
+
 def _model_key(job: Job) -> str:
     """Tell models apart by their size where it is known: a key seeds its draws, which a file's name must not move."""
     workload = job.workload
@@ -289,5 +303,6 @@ def _network(job: Job, priors: Priors, links: str) -> list[LatentFactor]:
     if _two_node_tree(job):  # it sends half of a ring's bytes, which not every release or job achieves
         factors += [_fitted(priors, "two-node tree", field, remedy) for field in rates]
     if "network" in job.guessed:
-        factors += [_assumed(f"guessed {links}", field, GUESSED_SPREAD, remedy) for field in rates]
+        fast = GUESSED_TCP_FAST_SPREAD if transport == "tcp" else GUESSED_SPREAD
+        factors += [LatentFactor(f"guessed {links}", field, fast, GUESSED_SPREAD, remedy) for field in rates]
     return factors

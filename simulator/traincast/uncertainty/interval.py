@@ -12,7 +12,7 @@ from traincast.engine.simulate import simulate
 from traincast.network.traffic import Floats
 from traincast.strategies.build import build_program
 from traincast.strategies.job import Job
-from traincast.uncertainty.factors import LatentFactor
+from traincast.uncertainty.factors import LatentFactor, logarithms, untried_network
 from traincast.uncertainty.posterior import Uncertainty, normal_draws, prior
 from traincast.uncertainty.priors import DEVIATIONS, REPEAT_SPREAD
 from traincast.uncertainty.response import Response
@@ -55,6 +55,10 @@ def _draws(program: Program, uncertainty: Uncertainty, step_s: float) -> Floats:
     response.cover(centre, step_s, quantiles(response.ratio(uncertainty.draws), outside=0.07))
     residuals = posterior.residual_scales(response, centre.compute, step_s)
     unexplained = sum(scale * posterior.residual_draws(key) for key, scale in residuals.items())
+    # A step that the line rate alone explains, as on a slow wire, leaves little room for surprises.
+    lost_share = response.lost_share(centre.compute, step_s) * max(0.0, 1 - (response.floor_s / step_s) ** 2)
+    if untried := untried_network(uncertainty.job, posterior.measured, lost_share):
+        unexplained += logarithms([untried], normal_draws(untried.key)[:, None])[:, 0]
     steps = response.step_s(uncertainty.draws) * np.exp(unexplained + REPEAT_SPREAD * normal_draws("repeat"))
     # No draw sends faster than the line rate, unless that rate or the model's size is itself a guess.
     return steps if uncertainty.job.guessed else np.maximum(steps, min(step_s, response.floor_s))

@@ -38,12 +38,17 @@ RESIDUAL_TAILS = 4.0
 # Spreads fitted to a few sources understate the next one's. A residual, and a latent factor, that none of a job's own
 # runs bears on is drawn this many times wider: chosen so that intervals hold about 80% of a source that is left out.
 NEW_RESIDUAL_WIDENING, NEW_FACTOR_WIDENING = FITTED["widening/residual"], FITTED["widening/factor"]
+# One node shows nothing of the network's state, of other tenants or of shared storage, and sources that are left out
+# miss by more than their links' spreads allow. Until a run or a benchmark has crossed the network, a further residual
+# grows with the share of the step that is lost to scaling, and with each doubling of the nodes.
+UNTRIED_NETWORK = under("untried-network")
 
 # Spreads that the table cannot fit, since none of its jobs was traced or ran on a calibrated topology. All assumed.
 KNOWN_JITTER_SPREAD = 0.6  # a traced jitter: a few steps' estimate, and the shape of its tail
 STATED_RATE_SPREAD = 0.2  # a topology's own figure for its TCP stack
 CALIBRATED_RESIDUAL = 0.04  # with a calibration's own error, in place of the transport's residual
 GUESSED_SPREAD = 0.6  # added for an unknown network's links, and for all if the model or the library is unknown
+GUESSED_TCP_FAST_SPREAD = 0.9  # a TCP line of unstated rate may well be 25 to 100 Gbit/s, where 10 is assumed
 GUESSED_SETTING_SPREAD = 0.2  # of compute, for a schedule or recomputation that a table names and that is not known
 OWN_SHARE = FITTED["own-share"]
 LAYOUT_RESIDUAL = FITTED["layout-residual"]
