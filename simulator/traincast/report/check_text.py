@@ -7,7 +7,7 @@ from traincast.launch.read.own_flags import flag_diff
 from traincast.predict.caveats import caveats
 from traincast.report.users_files import assignments, reading_notes
 from traincast.studies.check.causes import UNEVEN, Cause
-from traincast.studies.check.changes import Change
+from traincast.studies.check.changes import Improvement
 from traincast.studies.check.judge_run import CheckedRun, spread_of
 from traincast.units import counted, format_bytes, format_seconds
 
@@ -46,11 +46,11 @@ def cause_words(cause: Cause, checked: CheckedRun) -> str:
     return f"{cause.name}{', as the files show' if cause.in_log else ''}.{reach} To settle it: {cause.test}"
 
 
-def change_title(change: Change) -> str:
+def change_title(change: Improvement) -> str:
     return f"{change.gain:.0%} more throughput with {assignments(change.settings)}"
 
 
-def change_diff(change: Change, checked: CheckedRun) -> list[str]:
+def change_diff(change: Improvement, checked: CheckedRun) -> list[str]:
     assert checked.asked.files
     return flag_diff(checked.asked.files.sources, checked.case, change.case)
 

@@ -20,7 +20,7 @@ from traincast.models.counts import parameter_count
 from traincast.models.hugging_face import is_config
 from traincast.models.named import NAMED
 from traincast.runs.log_header import read_header
-from traincast.runs.log_steps import LoggedRun, Series, Step, read_log
+from traincast.runs.log_steps import LoggedRun, LoggedStep, Series, read_log
 from traincast.runs.trainer_output import output_files, read_state, timed_entries
 from traincast.strategies.job import Job
 from traincast.units import counted
@@ -56,7 +56,7 @@ class JobFiles:
         assert self.run.timed
         return self.run.timed[1]
 
-    def seconds(self, steps: Iterable[Step], job: Job) -> list[float]:
+    def seconds(self, steps: Iterable[LoggedStep], job: Job) -> list[float]:
         """Return how long logged steps took. A rate needs the job's batch."""
         unit, tokens = self.series.unit, job.workload.model.sequence if job.workload.model else 1
         work = (job.samples or 1) * (1 if unit == "samples" else tokens / job.ranks)

@@ -78,7 +78,7 @@ _MEMORY = (
 )
 
 
-class Step(NamedTuple):
+class LoggedStep(NamedTuple):
     number: int
     value: float  # the mean since the line before
     steady: bool = True  # it holds no warm-up, evaluation or checkpoint
@@ -91,7 +91,7 @@ class Series:
     """One kind of line. Several ranks may print each step."""
 
     unit: Unit = "seconds"
-    kept: dict[int, Step] = field(default_factory=dict)
+    kept: dict[int, LoggedStep] = field(default_factory=dict)
     lines: int = 0
     _stride: int = 1
     _last: tuple[int, float | None] | None = None  # a line's step and its time of day
@@ -106,20 +106,22 @@ class Series:
         before, then = self._last if self._last and number > self._last[0] else (None, None)
         clock_s = (clock - then) / (number - before) if clock and then and before is not None else None
         if self.lines % self._stride == 0 and 0 < value < 1e12:
-            self.kept[number] = Step(number, value, before is not None and not self._paused, clock_s, global_batch)
+            self.kept[number] = LoggedStep(
+                number, value, before is not None and not self._paused, clock_s, global_batch
+            )
         self._last, self._paused, self.lines = (number, clock), False, self.lines + 1
         if len(self.kept) > MAX_KEPT_STEPS:
             self.kept, self._stride = dict(list(self.kept.items())[::3]), self._stride * 3
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[LoggedStep]:
         """Those at the last batch size, since a batch may be ramped up."""
         steps = sorted(self.kept.values())
         batch = next((step.global_batch for step in steps[::-1] if step.global_batch), None)
         return [step for step in steps if step.global_batch in (batch, None)]
 
     @property
-    def steady(self) -> list[Step]:
+    def steady(self) -> list[LoggedStep]:
         steps = self.steps
         return [step for step in steps if step.steady] or steps[1:] or steps
 

@@ -10,7 +10,7 @@ from typing import Any
 from traincast.errors import InputError
 from traincast.files.text import read_text
 from traincast.launch.read.files import Sources
-from traincast.launch.read.options import Options
+from traincast.launch.read.options import GivenOptions
 from traincast.runs.log_steps import LoggedRun, Series
 
 STATE = "trainer_state.json"
@@ -41,7 +41,7 @@ def read_state(path: Path, sources: Sources) -> LoggedRun:
             history.append(json.loads(line))
     if not isinstance(history, list) or not all(isinstance(entry, dict) for entry in history):
         raise InputError(f"{path}: log_history: expected a list of Trainer's entries")
-    totals = Options()
+    totals = GivenOptions()
     totals.add(state, path)
     if batch := totals.count("train_batch_size"):
         sources.options["trainer"].add({"per_device_train_batch_size": batch}, path)
@@ -60,7 +60,7 @@ def _seconds(elapsed: object) -> int:
 def timed_entries(history: list[dict[str, Any]], path: Path, sources: Sources) -> LoggedRun:
     """Return the steps between entries that state the time so far; with none, the mean of the final summary."""
     run, series, times = LoggedRun(), Series(), [(0, 0.0, False)]
-    last, evaluating_s, paused = Options(), 0.0, False
+    last, evaluating_s, paused = GivenOptions(), 0.0, False
     for entry in history:
         last.add(entry, path)
         paused |= "eval_runtime" in entry or entry.get("eval_loss") is not None

@@ -13,7 +13,7 @@ from traincast.errors import InputError
 from traincast.files.document import read_document
 from traincast.files.text import read_text
 from traincast.launch.read.megatron import read_megatron
-from traincast.launch.read.options import Dialect, Options, UsersJob, flattened
+from traincast.launch.read.options import Dialect, GivenOptions, UsersJob, flattened
 from traincast.launch.read.torchtitan import read_torchtitan, recipe_options
 from traincast.launch.read.trainer import BATCH_KEYS, MODEL_KEYS, read_accelerate, read_deepspeed, read_trainer
 from traincast.units import MIB
@@ -27,7 +27,7 @@ _SIGNS: dict[Dialect, str] = {
     "trainer": "|".join((*MODEL_KEYS[:3], *BATCH_KEYS, "cutoff_len", "output_dir", "deepspeed", "lora_r")),
     "deepspeed": r"zero_optimization\..*|train_(micro_)?batch_size(_per_gpu)?|(bf|fp)16\.enabled",
 }
-_READERS: dict[Dialect, Callable[[Options, UsersJob], None]] = {
+_READERS: dict[Dialect, Callable[[GivenOptions, UsersJob], None]] = {
     "accelerate": read_accelerate,
     "deepspeed": read_deepspeed,
     "trainer": read_trainer,
@@ -48,7 +48,7 @@ class Sources:
     """The options of all of a job's files, by dialect. A later file's replace an earlier one's."""
 
     def __init__(self) -> None:
-        self.options: dict[Dialect, Options] = defaultdict(Options)
+        self.options: dict[Dialect, GivenOptions] = defaultdict(GivenOptions)
         self.files: list[Path] = []
         self.environment: dict[str, str] = {}
 

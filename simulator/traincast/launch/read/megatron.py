@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from traincast.errors import InputError
-from traincast.launch.read.options import Options, UsersJob
+from traincast.launch.read.options import GivenOptions, UsersJob
 from traincast.models.named import NAMED, architecture_of
 
 GPT2_VOCABULARY = 50257
@@ -26,7 +26,7 @@ _UNMODELLED = (
 _OTHER_LAYERS = "hybrid_(override|layer)_pattern|hybrid_attention_ratio|(experimental|linear)_attention_(variant|type)"
 
 
-def read_megatron(options: Options, job: UsersJob) -> None:
+def read_megatron(options: GivenOptions, job: UsersJob) -> None:
     legacy = options.has(*_BEFORE_CORE) or options.on("use_legacy_models") or options.off("use_mcore_models")
     job.set(framework="megatron-legacy" if legacy else "megatron")
     job.gpus = options.count("world_size") or job.gpus
@@ -57,11 +57,11 @@ def read_megatron(options: Options, job: UsersJob) -> None:
         _replicas(options, job)
 
 
-def _lacking(options: Options, key: str) -> str:
+def _lacking(options: GivenOptions, key: str) -> str:
     return f"--{key.replace('_', '-')} comes from ${options.unknown[key]}, which only running the script would give"
 
 
-def _model(options: Options, job: UsersJob) -> str:
+def _model(options: GivenOptions, job: UsersJob) -> str:
     """Return a built-in name with this shape, or else one that lists the dimensions."""
     size = {}
     for name, key in (("layers", "num_layers"), ("hidden", "hidden_size"), ("heads", "num_attention_heads")):
@@ -107,7 +107,7 @@ def _model(options: Options, job: UsersJob) -> str:
     return name
 
 
-def _vocabulary(options: Options, job: UsersJob) -> int:
+def _vocabulary(options: GivenOptions, job: UsersJob) -> int:
     if known := options.count("tokenizer_vocab_size", "vocab_size", "padded_vocab_size", "pad_vocab_size_to"):
         return known
     tokenizer = options.text("tokenizer_model").rstrip("/").rpartition("/")[2]
@@ -119,7 +119,7 @@ def _vocabulary(options: Options, job: UsersJob) -> int:
     return size
 
 
-def _attention(options: Options) -> dict[str, int]:
+def _attention(options: GivenOptions) -> dict[str, int]:
     window = re.search(r"\d+", options.text("window_size"))
     if not options.on("multi_latent_attention"):
         return {"window": int(window[0])} if window else {}
@@ -134,7 +134,7 @@ def _attention(options: Options) -> dict[str, int]:
     }
 
 
-def _experts(options: Options, size: dict[str, int]) -> dict[str, int]:
+def _experts(options: GivenOptions, size: dict[str, int]) -> dict[str, int]:
     count = max(map(int, re.findall(r"\d{1,9}", options.text("num_experts"))), default=0)  # DeepSpeed's is a list
     if count < 2:
         return {}
@@ -155,7 +155,7 @@ def _experts(options: Options, size: dict[str, int]) -> dict[str, int]:
     }
 
 
-def _kernels(options: Options, job: UsersJob, *, legacy: bool) -> None:
+def _kernels(options: GivenOptions, job: UsersJob, *, legacy: bool) -> None:
     sixteen = "bf16" if options.on("bf16") else "fp16" if options.on("fp16") else "fp32"
     job.set(precision="fp8" if options.on("fp8", "fp8_format", "fp8_hybrid", "fp8_e4m3") else sixteen)
     job.set(fp8_scaling="block" if options.word("fp8_recipe") in ("blockwise", "mxfp8") else None)
@@ -179,7 +179,7 @@ def _kernels(options: Options, job: UsersJob, *, legacy: bool) -> None:
         job.set(offload="activations")
 
 
-def _splits(options: Options, job: UsersJob) -> None:
+def _splits(options: GivenOptions, job: UsersJob) -> None:
     job.settings = dict.fromkeys(("tp", "pp", "cp", "ep"), 1) | job.settings
     job.set(sequence_parallel=options.on("sequence_parallel"), tp_overlap=options.on("tp_comm_overlap") or None)
     by_heads = options.word("cp_comm_type").strip("[']") == "a2a" or options.count("ds_sequence_parallel_size")
@@ -196,7 +196,7 @@ def _splits(options: Options, job: UsersJob) -> None:
         job.unmodelled.append("experts in a loop (moe_grouped_gemm is off)")
 
 
-def _pipeline(options: Options, job: UsersJob) -> None:
+def _pipeline(options: GivenOptions, job: UsersJob) -> None:
     stages, layers = job.settings.get("pp", 1), options.count("num_layers", "encoder_num_layers") or 1
     ends = options.on("account_for_embedding_in_pipeline_split") + options.on("account_for_loss_in_pipeline_split")
     virtual = options.count("virtual_pipeline_model_parallel_size", "num_virtual_stages_per_pipeline_rank") or 1
@@ -216,7 +216,7 @@ def _pipeline(options: Options, job: UsersJob) -> None:
         job.set(recompute_share=min(1.0, (options.count("recompute_num_layers") or 1) * stages * virtual / layers))
 
 
-def _replicas(options: Options, job: UsersJob) -> None:
+def _replicas(options: GivenOptions, job: UsersJob) -> None:
     stage = options.count("zero_stage") if options.on("deepspeed") else int(options.on("use_distributed_optimizer"))
     if options.on("use_torch_fsdp2"):
         stage = 3

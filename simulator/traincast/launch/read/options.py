@@ -24,7 +24,7 @@ def flattened(data: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 @dataclass
-class Options:
+class GivenOptions:
     """Options in one dialect. Where a method takes several spellings, the first that is given counts."""
 
     values: dict[str, Any] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from traincast.config.resolve import JobConfig
 from traincast.launch.read.files import Sources
-from traincast.launch.read.options import Dialect, Options
+from traincast.launch.read.options import Dialect, GivenOptions
 from traincast.launch.read.trainer import BATCH_KEYS, RECOMPUTE_KEYS, is_factory
 from traincast.predict.case import Case
 
@@ -116,7 +116,7 @@ _SPELLERS: dict[str, Callable[[Case, Sources], Iterator[Edit]]] = {"huggingface"
 _SPELLERS |= {"torchtitan": _torchtitan}
 
 
-def _written(dialect: Dialect, own: Options, name: str, value: object) -> str:
+def _written(dialect: Dialect, own: GivenOptions, name: str, value: object) -> str:
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if dialect == "megatron":
         return f"--{name.replace('_', '-')} {text}".removesuffix(" true").removesuffix(" True")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from traincast.launch.read.options import Options, UsersJob
+from traincast.launch.read.options import GivenOptions, UsersJob
 from traincast.models.named import architecture_of
 
 _SCHEDULES = {
@@ -33,7 +33,7 @@ def recipe_options(source: str) -> Iterator[tuple[str, Any]]:
             yield f"transform.{name}", ast.unparse(call)
 
 
-def read_torchtitan(options: Options, job: UsersJob) -> None:
+def read_torchtitan(options: GivenOptions, job: UsersJob) -> None:
     job.set(framework="torchtitan")
     names = (f"{options.text('model.name')}-{options.text('model.flavor')}", options.text("recipe", "config"))
     for name in (*names, options.text("hf_assets_path", "model.hf_assets_path").rpartition("/")[2]):
@@ -46,13 +46,13 @@ def read_torchtitan(options: Options, job: UsersJob) -> None:
     job.unmodelled += options.active(_UNMODELLED)
 
 
-def _degree(options: Options, name: str, axis: str) -> int | None:
+def _degree(options: GivenOptions, name: str, axis: str) -> int | None:
     """A log's mesh is the last word, since -1 is resolved there."""
     sections = ("parallelism", "training", "experimental")
     return options.count(f"mesh.{axis}", *(f"{section}.{name}_degree" for section in sections))
 
 
-def _layout(options: Options, job: UsersJob) -> None:
+def _layout(options: GivenOptions, job: UsersJob) -> None:
     names = {"tp": "tensor", "cp": "context", "pp": "pipeline", "ep": "expert"}
     sizes = {axis: _degree(options, f"{name}_parallel", axis) for axis, name in names.items()}
     copies = _degree(options, "data_parallel_replicate", "dp_replicate") or 1
@@ -94,7 +94,7 @@ def _layout(options: Options, job: UsersJob) -> None:
     job.set(**{"balance_stages": True} if parts else {"embedding_slots": bool(ends)})
 
 
-def _batches(options: Options, job: UsersJob) -> None:
+def _batches(options: GivenOptions, job: UsersJob) -> None:
     sequence = options.count("training.seq_len", "training.max_context_length", "model.max_context_length")
     if given := re.search(r"seq_len=(\d{1,9})", options.text("recipe") + options.text("model")):
         sequence = sequence or int(given[1])
@@ -114,7 +114,7 @@ def _batches(options: Options, job: UsersJob) -> None:
     job.set(sequence=sequence, batch=batch, global_batch=whole, accumulation=passes if batch and not whole else None)
 
 
-def _kernels(options: Options, job: UsersJob) -> None:
+def _kernels(options: GivenOptions, job: UsersJob) -> None:
     mode = options.word("activation_checkpoint.mode", "activation_remat.__class__", "activation_remat")
     option = options.word("activation_checkpoint.selective_ac_option")
     if mode == "selective" and option.isdigit() and int(option[:9]):  # every so-manieth layer, in full

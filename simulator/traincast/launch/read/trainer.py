@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from traincast.launch.read.options import Options, UsersJob
+from traincast.launch.read.options import GivenOptions, UsersJob
 from traincast.models.hugging_face import is_config
 from traincast.models.named import architecture_of
 
@@ -39,12 +39,12 @@ def find_model(name: str, folder: Path) -> str | None:
     return next((part for part in (re.sub(r"-bnb-\dbit$", "", one) for one in parts) if architecture_of(part)), None)
 
 
-def is_factory(options: Options) -> bool:
+def is_factory(options: GivenOptions) -> bool:
     """Whether these are LLaMA-Factory's options."""
     return options.has("cutoff_len", "finetuning_type")
 
 
-def read_accelerate(options: Options, job: UsersJob) -> None:
+def read_accelerate(options: GivenOptions, job: UsersJob) -> None:
     job.set(framework="huggingface", precision=options.word("mixed_precision").replace("no", "") or None)
     job.set(compiled=options.on("dynamo_backend", "dynamo_config.dynamo_backend") or None)
     job.gpus = options.count("num_processes") or job.gpus
@@ -66,7 +66,7 @@ def read_accelerate(options: Options, job: UsersJob) -> None:
         job.set(shard_gpus=options.count("parallelism_config.parallelism_config_dp_shard_size"))
 
 
-def _fsdp(options: Options, job: UsersJob) -> None:
+def _fsdp(options: GivenOptions, job: UsersJob) -> None:
     def keys(name: str) -> tuple[str, ...]:
         return f"fsdp_config.fsdp_{name}", f"fsdp_config.{name}", f"fsdp_{name}"
 
@@ -90,7 +90,7 @@ def _zero(job: UsersJob, stage: int | None, optimizer_on: str = "", parameters_o
         job.unmodelled.append("offloading to NVMe (it is timed as to the host's memory)")
 
 
-def read_deepspeed(options: Options, job: UsersJob) -> None:
+def read_deepspeed(options: GivenOptions, job: UsersJob) -> None:
     """`auto` leaves a value to the trainer's arguments."""
     zero = "zero_optimization"
     stage = options.number(f"{zero}.stage", f"{zero}_stage")
@@ -115,7 +115,7 @@ def read_deepspeed(options: Options, job: UsersJob) -> None:
         job.unmodelled.append("zero_hpz_partition_size")
 
 
-def read_trainer(options: Options, job: UsersJob) -> None:
+def read_trainer(options: GivenOptions, job: UsersJob) -> None:
     job.settings.setdefault("framework", "huggingface")
     if name := options.text(*MODEL_KEYS):
         file = next(options.files[key] for key in MODEL_KEYS if options.text(key))
@@ -136,7 +136,7 @@ def read_trainer(options: Options, job: UsersJob) -> None:
         job.unmodelled.append(f"the further passes of {method}")
 
 
-def _sharding(options: Options, job: UsersJob) -> None:
+def _sharding(options: GivenOptions, job: UsersJob) -> None:
     if options.on("fsdp", "fsdp_version", "fsdp_config.fsdp_version") and job.settings["framework"] != "deepspeed":
         _fsdp(options, job)
     elif (stage := options.number("zero_stage")) is not None:
@@ -151,7 +151,7 @@ def _sharding(options: Options, job: UsersJob) -> None:
         job.set(bucket_size=f"{megabytes} MiB")
 
 
-def _kernels(options: Options, job: UsersJob) -> None:
+def _kernels(options: GivenOptions, job: UsersJob) -> None:
     if options.on("fp8"):
         job.set(precision="fp8")
     elif options.on("bf16", "pure_bf16") or options.values.get("bf16") == "auto":
@@ -186,7 +186,7 @@ def _kernels(options: Options, job: UsersJob) -> None:
         job.set(loss="chunked")
 
 
-def _adapters(options: Options, job: UsersJob) -> None:
+def _adapters(options: GivenOptions, job: UsersJob) -> None:
     kind = options.word("finetuning_type", "adapter", "peft_type", "train_type")
     by_rank = not kind and not options.off("use_peft", "use_lora") and options.count("lora_r", "lora_rank", "lora_dim")
     if not ("lora" in kind or by_rank or options.on("use_peft", "use_lora")):

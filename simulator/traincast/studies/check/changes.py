@@ -17,7 +17,7 @@ Choices = dict[str, object]
 
 
 @dataclass(frozen=True)
-class Change:
+class Improvement:
     settings: Choices
     gain: float  # in throughput: 0.1 is a tenth more
     case: Case
@@ -58,7 +58,7 @@ def _neighbours(case: Case) -> Iterator[list[Choices]]:
         yield [{"ep_dispatch": "all-to-all" if job.ep_dispatch == "all-gather" else "deepep"}]
 
 
-def best_changes(case: Case, step_s: float, measured_bytes: float | None) -> list[Change]:
+def best_changes(case: Case, step_s: float, measured_bytes: float | None) -> list[Improvement]:
     """Return the few that gain most, and before them their sum, where that gains more again.
 
     Where the run took more memory than was expected, each change is taken to need as much more.
@@ -69,7 +69,7 @@ def best_changes(case: Case, step_s: float, measured_bytes: float | None) -> lis
     extra_bytes = max(0.0, (measured_bytes or 0.0) - memory_of(job).total)
     now_bytes = memory_of(job).high + extra_bytes  # the run shows that so much fits
 
-    def tried(choices: Choices) -> Change | None:
+    def tried(choices: Choices) -> Improvement | None:
         if all(getattr(present.config, key) == value for key, value in choices.items()):
             return None
         other = present.changed(**choices)
@@ -80,7 +80,7 @@ def best_changes(case: Case, step_s: float, measured_bytes: float | None) -> lis
                 return None
             new = {key: one for key, one in choices.items() if getattr(present.config, key) != one}
             new = {key: one for key, one in new.items() if ABOUT[key].applies(other.config)}
-            return Change(new, step_s / step_of(other) - 1, other)
+            return Improvement(new, step_s / step_of(other) - 1, other)
         except InputError:
             return None
 

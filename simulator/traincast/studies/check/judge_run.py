@@ -14,7 +14,7 @@ from traincast.runs.job_files import JobFiles
 from traincast.runs.log_steps import LoggedRun
 from traincast.strategies.build import memory_of
 from traincast.studies.check.causes import Cause, slow_causes
-from traincast.studies.check.changes import Change, best_changes
+from traincast.studies.check.changes import Improvement, best_changes
 from traincast.studies.check.inferred import batch_by_clock, recompute_by_memory, sequence_by_tokens
 from traincast.studies.from_files import Asked, with_files
 from traincast.uncertainty.verdict import Verdict, check_possible, judge, likely_slip
@@ -35,7 +35,7 @@ class CheckedRun:
     health: Health
     impossible: str  # why no hardware of this kind could have run so fast
     causes: list[Cause]
-    changes: list[Change]
+    changes: list[Improvement]
 
     @property
     def has_options(self) -> bool:
