@@ -2,7 +2,7 @@
 
 # Loading the package `predict` binds its name here, so that must happen before the function takes the name.
 import traincast.predict  # noqa: F401
-from traincast.api import Results, calibrate, collective, inspect, plan, predict, run
+from traincast.api import Results, calibrate, check, collective, inspect, plan, predict, run
 from traincast.errors import InputError
 
-__all__ = ["InputError", "Results", "calibrate", "collective", "inspect", "plan", "predict", "run"]
+__all__ = ["InputError", "Results", "calibrate", "check", "collective", "inspect", "plan", "predict", "run"]

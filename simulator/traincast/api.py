@@ -7,7 +7,7 @@ it was made with, and the `notes` that the command would print.
 import html
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from traincast.network.topology import Topology
 
 Source = str | Path | Mapping[str, Any]  # a ready-made name, a file, or the keys that such a file would hold
+Paths = str | Path | Sequence[str | Path]
 
 # Topology keys whose one value is itself a list. A list of lists sweeps them.
 _LISTS = (
@@ -59,18 +60,23 @@ class Results:
 def predict(
     workload: str | Path,
     topology: Source | Sequence[Source],
-    nodes: int | Sequence[int] = (1, 2, 4, 8, 16),
+    nodes: int | Sequence[int] | None = None,
     settings: Mapping[str, object] | None = None,
+    *,
+    files: Paths = (),
 ) -> "pd.DataFrame":
     """Return a row for each size, with the keys of `traincast predict --json` as columns.
 
     `settings` holds any keys that an experiment can set, such as `{"batch": 32, "network.link": "roce-100g"}`. A list
-    of values, or of topologies, is swept. It warns of a setting that has no effect.
+    of values, or of topologies, is swept. It warns of a setting that has no effect. The workload may be a launch
+    script or a log, and `files` give further settings. The size is by default that of the files, or 1 to 16 nodes.
     """
     from traincast.predict.case import KEYS, check_one_batch, unknown_key
     from traincast.predict.request import Request, details, predict_row
     from traincast.report import prediction_text
-    from traincast.studies.experiment import Experiment, Grid, settings_of
+    from traincast.report.users_files import reading_notes
+    from traincast.studies.experiment import Experiment, Grid, settings_of, topology_of
+    from traincast.studies.from_files import with_files
     from traincast.studies.sizes import warnings_of
 
     given = _document(settings or {}, "settings")
@@ -80,9 +86,16 @@ def predict(
     if (sizes := _plain(nodes)) == []:
         raise InputError("nodes: give at least one size")
     keys = {"topology": _plain(topology)} | given.data
+    cluster = keys["topology"][0] if keys["topology"] and isinstance(keys["topology"], list) else keys["topology"]
+    unswept = replace(given, data={key: None if _is_swept(key, one) else one for key, one in given.data.items()})
+    asked = with_files([str(workload)], _paths(files), topology_of(given, value=cluster), unswept)
+    keys, sizes = dict(asked.read) | keys, sizes if nodes is not None else asked.nodes or [1, 2, 4, 8, 16]
     swept = {key: value for key, value in keys.items() if _is_swept(key, value)}
     fixed = {key: value for key, value in keys.items() if key not in swept}
-    document = _document({"workloads": workload, **fixed, "sweep": swept | {"nodes": sizes}}, "settings")
+    document = _document(
+        {"workloads": asked.workload[0] if asked.files else workload, **fixed, "sweep": swept | {"nodes": sizes}},
+        "settings",
+    )
     points = list(Grid(document, settings_of(Experiment, document)).points())
     check_one_batch([point.case for point in points])
     requests, rows, notes = [Request(point.case) for point in points], [], list[str]()
@@ -93,23 +106,25 @@ def predict(
         notes += prediction_text.notes(job, [prediction]) if point is points[-1] else prediction.notes
     for line in (cautions := warnings_of(requests)):
         warnings.warn(line, stacklevel=2)
-    return _table(rows, keys, [*cautions, *notes])
+    return _table(rows, keys, [*cautions, *reading_notes(asked), *notes])
 
 
 def plan(
     model: str | Path,
     topology: Source,
-    nodes: int,
+    nodes: int | None = None,
     global_batch: int | None = None,
     *,
     sequence: int | None = None,
     tokens: float | str | None = None,
     top: int = 3,
     settings: Mapping[str, object] | None = None,
+    files: Paths = (),
 ) -> "pd.DataFrame":
     """Return the `top` fastest layouts, with the keys of `traincast plan --json` and each setting as columns.
 
     Whatever `settings` gives is not searched. `attrs["launch"]` holds the first one's options for each framework.
+    With a launch script as the model, or with `files`, the last row is the present layout.
     """
     from traincast.launch.write.files import options_by_framework
     from traincast.report.layouts import closing_lines, opening_lines
@@ -117,10 +132,36 @@ def plan(
 
     keys = {"topology": topology, "nodes": nodes, "global_batch": global_batch, "sequence": sequence, "tokens": tokens}
     values = _document({**{k: v for k, v in keys.items() if v is not None}, "top": top, **(settings or {})}, "plan()")
-    found = run_layouts(str(model), values, None, workers=1)
+    found = run_layouts(str(model), values, None, workers=1, files=_paths(files))
     notes = [*found.surprises, *opening_lines(found), *(line for line, _ in closing_lines(found, with_launchers=False))]
-    table = _table([_scalars(one.row["settings"]) | one.row for one in found.finalists], values.data, notes)
+    table = _table([_scalars(one.row["settings"]) | one.row for one in found.shown], values.data, notes)
     table.attrs["launch"] = options_by_framework(found.finalists[0].request.case)
+    return table
+
+
+def check(
+    log: str | Path,
+    topology: Source,
+    model: str | Path | None = None,
+    *,
+    files: Paths = (),
+    settings: Mapping[str, object] | None = None,
+) -> "pd.DataFrame":
+    """Return one row that judges a logged run, with the keys of `traincast check --json` as columns.
+
+    `files` are the job's script and configurations; `settings`, such as `nodes`, win over them. `attrs["steps"]` holds
+    each logged step's number and seconds, and whether it was counted.
+    """
+    from traincast.report import check_text
+    from traincast.studies.check.judge_run import check_run
+    from traincast.studies.experiment import topology_of
+
+    cluster, values = topology_of(_document({"topology": topology}, "topology")), _document(settings or {}, "settings")
+    checked = check_run(Path(log), cluster, str(model) if model else None, _paths(files), values)
+    table = _table(
+        [checked.figures()], checked.asked.values.data, [check_text.answer(checked), *check_text.notes(checked)]
+    )
+    table.attrs["steps"] = checked.steps
     return table
 
 
@@ -156,7 +197,7 @@ def collective(
 
 
 def calibrate(
-    logs: str | Path | Sequence[str | Path],
+    logs: Paths,
     topology: Source | None = None,
     *,
     nodes: int | None = None,
@@ -172,8 +213,7 @@ def calibrate(
     from traincast.network.write import topology_yaml
     from traincast.report.calibration import health_verdict
 
-    paths = [Path(log) for log in ([logs] if isinstance(logs, str | Path) else logs)]
-    if not paths:
+    if not (paths := _paths(logs)):
         raise InputError("logs: give at least one")
     fit = calibrate_logs(paths, _topology(topology) if topology else None, "cluster", nodes, devices_per_node)
     for line in (*fit.warnings, *(f"{one['log']}: {one['problem']}" for one in fit.findings())):
@@ -239,6 +279,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return [_plain(item) for item in value]
     return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _paths(given: Paths) -> list[Path]:
+    return [Path(one) for one in ([given] if isinstance(given, str | Path) else given)]
 
 
 def _document(keys: Mapping[str, Any], origin: str) -> "Document":

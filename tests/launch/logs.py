@@ -20,7 +20,7 @@ def megatron_arguments(**changes):
 def megatron_steps(times_s, first=1, batch=64):
     return "".join(
         f" [2025-03-01 10:00:00] iteration {step:8d}/{5000:8d} | consumed samples: {step * batch:12d} | elapsed time "
-        f"per iteration (ms): {time_s * 1e3:.1f} | learning rate: 1.0E-04 | global batch size: {batch:5d} | lm loss: 7 |\n"
+        f"per iteration (ms): {time_s * 1e3:.1f} | learning rate: 1.0E-04 | global batch size: {batch:5d} |\n"
         for step, time_s in enumerate(times_s, first)
     )
 
@@ -30,7 +30,7 @@ def torchtitan_steps(tokens_per_s, step_s, ranks=2):
     return "".join(
         f"[rank{rank}]:[titan] {start + timedelta(seconds=step * step_s):%Y-%m-%d %H:%M:%S,%f} - root - INFO - "
         f"\x1b[31mstep: {step:2}  \x1b[32mloss:  7.1000  \x1b[38;2;180;60;0mgrad_norm:  1.5000  \x1b[36mmemory: "
-        f"{40 + rank:5.2f}GiB(50.00%)  \x1b[34mtps: {tokens_per_s // (9 if step == 1 else 1):,}  tflops: 300.00\x1b[39m\n"
+        f"{40 + rank:5.2f}GiB(50.00%)  \x1b[34mtps: {tokens_per_s // (9 if step == 1 else 1):,}  tflops: 3\x1b[39m\n"
         for step in (1, 10, 20, 30, 40)
         for rank in range(ranks)
     )

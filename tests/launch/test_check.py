@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+import traincast
 from launch.logs import megatron_arguments, megatron_steps
 from traincast.cli.main import app
 from traincast.errors import InputError
@@ -111,6 +112,23 @@ def test_from_gives_what_the_same_flags_give():
     job = "predict llama-3-8b -t dgx-h100 --nodes 1 --sequence 2048"
     flags = "--set framework=deepspeed --set zero_stage=3 --set offload=parameters"
     assert answer(job, "--from", FILES / "ds_config.json") == answer(job, flags)
+
+
+def test_a_plan_from_a_job_ends_with_its_present_layout_and_gives_the_gain_over_it(log):
+    path = log(recompute_granularity="full")
+    *found, present = answer("plan", path, "-t dgx-h100 --workers 1 --top 2")
+    assert [row["present"] for row in (*found, present)] == [False, False, True]
+    assert present["step_s"] == answer("predict", path, "-t dgx-h100")[0]["step_s"]
+    assert (found[0]["nodes"], found[0]["global_batch"]) == (2, 64)
+    assert found[0]["gain"] == pytest.approx(present["step_s"] / found[0]["step_s"] - 1)
+    assert found[0]["gain"] > 0.2  # recomputing adds a third to the arithmetic
+
+
+def test_the_api_gives_what_the_commands_give(log):
+    path = log(times=2)
+    assert traincast.check(path, "dgx-h100").iloc[0].to_dict() == answer("check", path, "-t dgx-h100")
+    table = traincast.predict("llama-3-8b", ["dgx-h100"], settings={"tp": [1, 2]}, files=path)
+    assert table["step_s"][1] == answer("predict", path, "-t dgx-h100")[0]["step_s"]
 
 
 def test_the_page_draws_each_step_and_shows_names_as_text(log, tmp_path, open_page):

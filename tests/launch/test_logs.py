@@ -120,10 +120,8 @@ def test_trainers_folder_gives_the_mean_step_without_evaluation_and_is_never_unp
         def __reduce__(self):
             return (tmp_path / "unpickled").touch, ()
 
-    history = [{"step": 50, "eval_runtime": 20.0}]
-    history += [
-        {"step": 100, "train_runtime": 220.0, "train_samples_per_second": 14.545, "train_steps_per_second": 0.455}
-    ]
+    rates = {"train_samples_per_second": 14.5, "train_steps_per_second": 0.45}
+    history = [{"step": 50, "eval_runtime": 20.0}, {"step": 100, "train_runtime": 220.0, **rates}]
     flops = 6 * (1_235_814_400 - 128_256 * 2048) * 100 * 32 * 700
     state = {"global_step": 100, "log_history": history, "train_batch_size": 4, "total_flos": float(flops)}
     (tmp_path / "trainer_state.json").write_text(json.dumps(state))

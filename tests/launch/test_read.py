@@ -115,6 +115,7 @@ def test_experts_and_latent_attention(read, pattern):
     job = read(f"""torchrun pretrain_gpt.py --num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --swiglu \\
       --num-attention-heads 128 --multi-latent-attention --q-lora-rank 1536 --kv-lora-rank 512 --qk-layernorm \\
       --num-experts 256 --moe-router-topk 8 --moe-ffn-hidden-size 2048 --moe-shared-expert-intermediate-size 2048 \\
+      --moe-router-num-groups 8 --moe-router-group-topk 4 \\
       --moe-layer-freq {pattern} --vocab-size 129280 --position-embedding-type rope --normalization RMSNorm \\
       --untie-embeddings-and-output-weights --disable-bias-linear --hidden-dropout 0.0 --seq-length 4096 --bf16 \\
       --expert-model-parallel-size 64 --pipeline-model-parallel-size 8 --moe-token-dispatcher-type flex \\

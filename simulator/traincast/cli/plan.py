@@ -6,19 +6,20 @@ from typing import Annotated
 import typer
 
 from traincast.cli.console import print_json, print_table, say
-from traincast.cli.options import AsJson, Assignments, Measured, TopologyName, flag_values, with_setting_flags
+from traincast.cli.options import AsJson, Assignments, From, Measured, TopologyName, flag_values, with_setting_flags
 from traincast.cli.run import Workers, on_first_rank
 
 
 @with_setting_flags()
 def plan(
-    model: Annotated[str, typer.Argument(help="A model's name, its config.json, a workload file or a trace.")],
+    model: Annotated[str, typer.Argument(help="A model's name or config.json, a launch script, a log or a trace.")],
     topology: TopologyName,
-    nodes: Annotated[int, typer.Option(help="The size of the cluster.")],
-    global_batch: Annotated[int, typer.Option(help="Samples in a step, over all GPUs.")],
+    nodes: Annotated[int | None, typer.Option(help="The size of the cluster, if no file gives it.")] = None,
+    global_batch: Annotated[int | None, typer.Option(help="Samples in a step, over all GPUs.")] = None,
     tokens: Annotated[str | None, typer.Option(help="The length of training, such as 2T: adds days and cost.")] = None,
     top: Annotated[int | None, typer.Option(help="How many layouts to show; by default 3.")] = None,
     set_: Assignments = None,
+    from_: From = None,
     measured: Measured = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report and launch/.")] = None,
     workers: Workers = None,
@@ -38,12 +39,13 @@ def plan(
     flags |= {"tokens": tokens, "top": top}
     flags["measured"] = [str(path) for path in measured] if measured else None
     values = flag_values(flags, set_ or [])
-    if not (found := on_first_rank(lambda executor: run_layouts(model, values, output, workers, executor))):
+    found = on_first_rank(lambda executor: run_layouts(model, values, output, workers, executor, from_ or ()))
+    if not found:
         return
     if as_json:
         for line in found.surprises:
             say(line, aside=True)
-        print_json([one.row for one in found.finalists])
+        print_json([one.row for one in found.shown])
     else:
         for line in (*found.surprises, *opening_lines(found)):
             say(line)

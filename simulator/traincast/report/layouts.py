@@ -10,7 +10,7 @@ from traincast.predict.cost import format_money
 from traincast.predict.request import Row
 from traincast.report import prediction_text
 from traincast.report.narrator import Narrator
-from traincast.report.wording import chance_words
+from traincast.report.wording import chance_words, than, times_as_fast
 from traincast.strategies.job import Job
 from traincast.studies.decision.rule import TIE
 from traincast.studies.plan.layouts import Finalist, LayoutPlan
@@ -62,6 +62,10 @@ def opening_lines(plan: LayoutPlan) -> list[str]:
             costs = [format_money(row[f"{end}train_cost"], experiment.currency) for end in ("", "low_", "high_")]
             words += f" and costs {costs[0]} ({costs[1]} to {costs[2]})"
         words += "."
+    if plan.present and row["gain"] >= TIE:
+        words += f" That is {than(times_as_fast(1 + row['gain']))} the present layout."
+    elif plan.present and plan.present.row["fits"] is not False:
+        words = f"Keep the present layout: none is faster. The best of the search: {words[0].lower()}{words[1:]}"
     if not plan.decision:
         return [words]
     narrator = Narrator(plan.decision, ["it", *(f"layout {at}" for at in range(2, len(plan.finalists) + 1))], [])
@@ -71,15 +75,19 @@ def opening_lines(plan: LayoutPlan) -> list[str]:
 def layout_table(plan: LayoutPlan) -> tuple[list[str], list[list[str]]]:
     """Return the header and the cells. The first two columns are words."""
     best, lines = plan.finalists[0], []
-    for at, one in enumerate(plan.finalists):
+    for at, one in enumerate(plan.shown):
         row, (rate, unit) = one.row, _rate(one.row)
         cells = {"layout": _name(one), "held back by": _held_back(one, best), "step": format_seconds(row["step_s"])}
+        if one is plan.present:
+            cells["layout"] = f"now: {_name(one)}{'' if row['fits'] is not False else ' (does not fit)'}"
         cells[unit] = format_amount(rate)
+        if plan.present:
+            cells["gain"] = "-" if one is plan.present else f"{row['gain']:+.0%}"
         if row["mfu"]:
             cells["MFU"] = f"{row['mfu']:.1%}"
         cells["memory"] = format_bytes(row["memory_bytes"])
         if plan.decision:
-            cells["chance"] = chance_words(plan.decision.chances[at])
+            cells["chance"] = "-" if one is plan.present else chance_words(plan.decision.chances[at])
         if row.get("train_s"):
             cells["time"] = format_seconds(row["train_s"])
         if row.get("train_cost"):
@@ -141,7 +149,7 @@ def notes_of(plan: LayoutPlan) -> list[str]:
     searched = f"The search simulated {counted(found.simulated, 'layout')}; the others do not fit, or cannot be faster."
     if best.request.case.architecture and best.request.case.config.origins["framework"] != "given":
         searched += f" All are timed as {best.request.case.config.framework} runs them; set framework for another."
-    return [searched, *prediction_text.notes(best.request.case.job(), [best.prediction])]
+    return [*plan.read, searched, *prediction_text.notes(best.request.case.job(), [best.prediction])]
 
 
 def closing_lines(plan: LayoutPlan, *, with_launchers: bool) -> Iterator[Line]:

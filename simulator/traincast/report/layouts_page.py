@@ -18,7 +18,7 @@ from traincast.units import counted
 
 def layout_frame(plan: LayoutPlan) -> pd.DataFrame:
     """Return results.csv: a column for each setting, and the figures that are one number."""
-    rows = [one.row for one in plan.finalists]
+    rows = [one.row for one in plan.shown]
     return pd.DataFrame(
         [row["settings"] | {k: v for k, v in row.items() if not isinstance(v, dict | list)} for row in rows]
     )
@@ -28,12 +28,13 @@ def layouts_report(plan: LayoutPlan, detail: StepDetail, launch: Launch | None) 
     """`detail` is the winner's step, and `launch` its files."""
     best, frame = plan.finalists[0], layout_frame(plan)
     case, (answer, *sureness), (header, rows) = best.request.case, opening_lines(plan), layout_table(plan)
-    for place, row in enumerate(rows, 1):
+    for place, row in enumerate(rows[: len(plan.finalists)], 1):
         row[0] = f"{place}. {row[0]}"
+    names = ["Now" if one is plan.present else f"Layout {place}" for place, one in enumerate(plan.shown, 1)]
     blocks: list[Block] = [Text(line, "warning") for line in plan.surprises]
     blocks += [Text(answer, "answer"), *map(Text, sureness)]
     blocks += [
-        breakdown_chart(frame, [f"Layout {place + 1}" for place in frame.index], "Where each layout's step goes."),
+        breakdown_chart(frame, names, "Where each layout's step goes."),
         TableBlock([name[0].upper() + name[1:] if "/" not in name else name for name in header], rows, 2, marked=[0]),
         *(Text(line, "warning") for line in warnings_of(plan)),
         Heading("Launching the first"),

@@ -26,7 +26,7 @@ def reading_notes(asked: Asked) -> Iterator[str]:
     for settings, evidence in asked.inferred:
         yield f"Inferred from {evidence}: {assignments(settings)}."
         standing = {key: one for key, one in standing.items() if key not in settings}
-    if replaced := {key: one for key, one in job.settings.items() if standing.get(key, one) != one}:
+    if replaced := {key: one for key, one in job.settings.items() if standing.get(key) not in (one, None)}:
         yield f"Flags replace these of the files: {assignments(replaced)}."
     for line in job.assumed:
         if "sequence" in asked.read or "--sequence" not in line:

@@ -85,7 +85,8 @@ class JobFiles:
             own |= {"nodes": gpus // per_node} | ({"devices_per_node": per_node} if per_node < node_devices else {})
         stated = Settings.of_checked(own | dict(given))
         needed = {key: ABOUT[key].needs for key in own}
-        open_ = {"strategy"} - stated.model_fields_set  # the framework's then holds
+        # What a setting needs may be left to the framework, or to a sweep.
+        open_ = ({"strategy"} - stated.model_fields_set) | {key for key, value in given.items() if value is None}
         return {
             key: one
             for key, one in own.items()

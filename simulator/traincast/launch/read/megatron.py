@@ -18,7 +18,7 @@ _DISPATCHERS = {"allgather": "all-gather", "alltoall": "all-to-all", "alltoall_s
 _OPTIMIZERS = {"adam": "adamw", "sgd": "sgd", "muon": "muon", "dist_muon": "muon"}
 _UNMODELLED = (
     "mtp_num_layers|fp4(_format)?|fp8_param_gather|first_last_layers_bf16|moe_expert_capacity_factor|moe_layer_recompute"
-    "|moe_shared_expert_overlap|moe_router_group_topk|distribute_saved_activations|fp32_residual_connection"
+    "|moe_shared_expert_overlap|moe_latent_size|attention_output_gate|distribute_saved_activations|fp32_residual_connection"
     "|use_precision_aware_optimizer|defer_embedding_wgrad_compute|deterministic_mode|use_tp_pp_dp_mapping"
     "|partition_activations|checkpoint_in_cpu|hierarchical_context_parallel_sizes|window_attn_skip_freq|rampup_batch_size"
     "|empty_unused_memory_level|use_sharp|no_(masked_softmax|bias_gelu|bias_swiglu|rope|gradient_accumulation)_fusion"
@@ -145,7 +145,8 @@ def _experts(options: GivenOptions, size: dict[str, int]) -> dict[str, int]:
     else:
         repeats = re.findall(r"([\[(][^*]*?)(?:\*(\d{1,4})|$|\+(?![^(]*\)\*))", pattern)
         dense = sum(part.count("0") * int(times or 1) for part, times in repeats)
-    return {
+    groups, top_groups = options.count("moe_router_num_groups"), options.count("moe_router_group_topk")
+    return ({"groups": groups, "top_groups": top_groups} if groups and top_groups else {}) | {
         "experts": count,
         "top_k": options.count("moe_router_topk", "topk") or 2,
         "expert_ffn": options.count("moe_ffn_hidden_size") or size["ffn"],

@@ -59,6 +59,12 @@ class LayoutPlan:
     surprises: list[str]  # measured runs that are far from what was expected; the answer opens with them
     warnings: list[str]
     training: str | None  # what the time of training counts
+    present: Finalist | None = None  # the layout in the user's own files
+    read: tuple[str, ...] = ()  # what those files were taken to say
+
+    @property
+    def shown(self) -> list[Finalist]:
+        return [*self.finalists, *filter(None, [self.present])]
 
 
 def plan_layouts(document: Document, options: Options) -> LayoutPlan:
