@@ -160,7 +160,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 config = LlamaConfig(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2, vocab_size=256)
 samples = [{"input_ids": torch.arange(48), "labels": torch.arange(48)}] * 400
 arguments = TrainingArguments(
-    sys.argv[1], per_device_train_batch_size=2, gradient_accumulation_steps=3, max_steps=60, use_cpu=True, log_level="info"
+    sys.argv[1], per_device_train_batch_size=2, gradient_accumulation_steps=3, max_steps=60, use_cpu=True,
+    log_level="info",
 )
 trainer = Trainer(LlamaForCausalLM(config), arguments, train_dataset=samples)
 print(trainer.train().metrics["train_runtime"] / 60)
