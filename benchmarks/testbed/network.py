@@ -163,7 +163,7 @@ def _part_sites(network: Network) -> subprocess.Popen[bytes]:
         run(["ip", "netns", "exec", f"{network.prefix}-{host}", "sh", "-ec", settings])
     network.delay(0.0)
     wire = [sys.executable, "-m", "benchmarks.testbed.wire", "near-end", "far-end", f"{network.folder}/delay"]
-    return subprocess.Popen(["ip", "netns", "exec", switch, *wire], cwd=ROOT)
+    return subprocess.Popen(["ip", "netns", "exec", switch, *wire], cwd=ROOT, start_new_session=True)
 
 
 def _remove(namespace: str) -> None:

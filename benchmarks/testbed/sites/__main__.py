@@ -50,8 +50,9 @@ def main() -> int:
             return 0
         with network.built(sites=True) as built:
             (description := Path(built.folder, "network.json")).write_bytes(msgspec.json.encode(built))
-            ranks = [sys.executable, "-m", "benchmarks.testbed.sites.ranks", store.folder, description]
-            built.mpirun(SiteCase(4).hosts, ranks)
+            # Linux shares the CPU out by session, so on a busy machine each rank needs its own.
+            ranks = ["setsid", "--wait", sys.executable, "-m", "benchmarks.testbed.sites.ranks"]
+            built.mpirun(SiteCase(4).hosts, [*ranks, store.folder, description])
     table = pd.DataFrame(predictions).T.join(measured(store))
     table["error_percent"] = 100 * (table["predicted_s"] / table["measured_s"] - 1)
     table.round(3).to_csv(store.folder / "results.csv", index_label="case")
