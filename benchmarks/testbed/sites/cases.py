@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from benchmarks.testbed.cases import Job
 
 MODEL = "layers"
-# Each layer has 2 MB of gradients, and takes 7 ms forward and twice that backward.
-PACE = {"blocks": [[[2_000_000, 0.007, 0.014]]] * 12, "buffers": [], "update_s": 0.01}
+# Each layer has 0.7 MB of gradients, and takes 8 ms forward and twice that backward. Sizes and rates are small, so that
+# the long cable needs little of a busy machine.
+PACE = {"blocks": [[[700_000, 0.008, 0.016]]] * 12, "buffers": [], "update_s": 0.01}
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,18 @@ class SiteCase:
 
 
 CASES = [
-    SiteCase(4, 0.5, slowdown=2),
-    SiteCase(4, 0.5, slowdown=2, passes=3),
-    SiteCase(4, 0.5, slowdown=2, passes=3, balanced=True),
-    SiteCase(2, 0.5, slowdown=3, passes=2, balanced=True, bucket_mib=5),
-    SiteCase(4, site_gbit=0.3, delay_ms=10),
-    SiteCase(4, site_gbit=0.3, delay_ms=30),
-    SiteCase(4, site_gbit=0.25, delay_ms=50),
-    SiteCase(4, site_gbit=0.3, delay_ms=25, bucket_mib=5),
-    SiteCase(2, site_gbit=0.3, delay_ms=15),
-    SiteCase(2, site_gbit=0.25, delay_ms=50),
-    SiteCase(4, site_gbit=0.3, delay_ms=20, slowdown=2, passes=3, balanced=True),
-    SiteCase(4, site_gbit=0.3, delay_ms=30, sync_every=4),
-    SiteCase(4, site_gbit=0.25, delay_ms=50, slowdown=1.5, sync_every=6),
-    SiteCase(2, site_gbit=0.3, delay_ms=10, sync_every=2),
+    SiteCase(4, 0.1, slowdown=2),
+    SiteCase(4, 0.1, slowdown=2, passes=3),
+    SiteCase(4, 0.1, slowdown=2, passes=3, balanced=True),
+    SiteCase(2, 0.1, slowdown=3, passes=2, balanced=True, bucket_mib=2),
+    SiteCase(4, site_gbit=0.1, delay_ms=10),
+    SiteCase(4, site_gbit=0.1, delay_ms=30),
+    SiteCase(4, site_gbit=0.15, delay_ms=50),
+    SiteCase(4, site_gbit=0.1, delay_ms=25, bucket_mib=2),
+    SiteCase(2, site_gbit=0.1, delay_ms=15),
+    SiteCase(2, site_gbit=0.15, delay_ms=50),
+    SiteCase(4, site_gbit=0.1, delay_ms=20, slowdown=2, passes=3, balanced=True),
+    SiteCase(4, site_gbit=0.1, delay_ms=30, sync_every=4),
+    SiteCase(4, site_gbit=0.15, delay_ms=50, slowdown=1.5, sync_every=6),
+    SiteCase(2, site_gbit=0.1, delay_ms=10, sync_every=2),
 ]
