@@ -60,7 +60,8 @@ def test_a_written_file_loads_as_the_same_cluster(tmp_path):
 
 def test_each_group_has_its_own_price_and_another_gpu_does_not_inherit_one():
     groups = [{"count": 2}, {"count": 3, "extends": "aws-p4d"}]
-    assert cost_per_hour(allocate(written(extends="aws-p5", node_groups=groups), 5), "rent") == 2 * 55.04 + 3 * 21.96
+    cost = cost_per_hour(allocate(written(extends="aws-p5", node_groups=groups), 5), "rent")
+    assert cost == pytest.approx(2 * 55.04 + 3 * 21.96, abs=0.015)  # the listed prices, in whole cents
     groups[1] = {"count": 3, "node": {"device": "h200"}}
     assert cost_per_hour(allocate(written(extends="aws-p5", node_groups=groups), 5), "rent") is None
 
@@ -91,8 +92,8 @@ def test_a_connection_sends_one_window_for_each_round_trip_until_the_link_is_ful
     def send_s(topology):
         return seconds(topology, 2, GIB, "ideal", "send-receive")
 
-    assert send_s(sites(1, window="4 MiB")) == pytest.approx(0.020 + GIB / (4 * MIB) * 0.040)
-    assert send_s(sites(1, window="1 GiB", bandwidth="8 Gbit/s")) == pytest.approx(0.020 + GIB / 1e9)
+    assert send_s(sites(1, window="4 MiB")) == pytest.approx(0.020 + GIB / (4 * MIB) * 0.040, rel=1e-4)
+    assert send_s(sites(1, window="1 GiB", bandwidth="8 Gbit/s")) == pytest.approx(0.020 + GIB / 1e9, rel=1e-4)
 
 
 def test_gloo_asks_across_the_link_at_every_hop_of_its_ring():

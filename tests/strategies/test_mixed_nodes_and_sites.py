@@ -135,7 +135,9 @@ def test_local_sgd_adds_to_one_sites_step_its_share_of_the_averaging():
     for every in (1, 10):
         extra_s = step_s(TWO_SITES, sync_every=every, algorithm="ring", **settings) - alone_s
         assert extra_s == pytest.approx(averaging_s / every, rel=0.08)
-    assert step_s(TWO_SITES, sync_every=1, compression=4, **settings) < step_s(TWO_SITES, sync_every=1, **settings) - 0.1
+    assert (
+        step_s(TWO_SITES, sync_every=1, compression=4, **settings) < step_s(TWO_SITES, sync_every=1, **settings) - 0.1
+    )
 
 
 def test_local_sgd_keeps_two_more_fp32_copies_and_says_that_convergence_is_not_modelled():

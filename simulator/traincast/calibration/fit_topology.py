@@ -98,6 +98,9 @@ def calibrate_logs(
     for flag, count in (("--nodes", nodes), ("--devices-per-node", devices_per_node)):
         if count is not None and count < 1:
             raise InputError(f"{flag}: must be at least 1; got {count}")
+    if given and given.node_groups:
+        cause = 'calibrate each kind of node by itself, and name its file in the group\'s "extends"'
+        raise InputError(f"{given.name} has node_groups: {cause}")
     with progress("Calibrating"):
         return calibrate(settled(read_evidence(logs), given, nodes, devices_per_node), given, name)
 

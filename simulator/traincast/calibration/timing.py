@@ -44,9 +44,12 @@ def predict(topology: Topology, sweep: SizeSweep) -> list[float]:
 
 
 def with_values(topology: Topology, values: Mapping[str, object]) -> Topology:
-    """Return the topology with these dotted keys set, unchecked."""
+    """Return the topology with these dotted keys set, unchecked. Those of a node or its NICs hold in every group."""
     for key, value in values.items():
         topology = _with_value(topology, key.split("."), value)
+        if key.startswith(("node.", "network.link")):
+            kinds = tuple(_with_value(kind, key.split("."), value) for kind in topology.node_groups)
+            topology = topology.model_copy(update={"node_groups": kinds})
     return topology
 
 

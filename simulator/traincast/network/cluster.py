@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from traincast.config.settings import MAX_NODES
-from traincast.errors import InputError, suggest
+from traincast.errors import InputError
 from traincast.network.links import SWITCH_S
 from traincast.network.node import LinkKind, NodeGraph
 from traincast.network.node_groups import NodeGroup, groups_of, plainest, side_by_side
@@ -186,7 +186,7 @@ class Cluster:
             return np.flatnonzero(sites.of_node == sites.names.index(name))
         if name not in (names := [kind.name for kind in kinds]):
             known = [*names, *(sites.names if sites else ())]
-            hint = suggest(name, known) if known else "the topology has neither"
+            hint = f"there are {', '.join(known[:8])}" if known else "the topology has neither"
             raise InputError(f'{self.topology.name}: only: "{name}" is no node group or site; {hint}')
         return np.flatnonzero(np.repeat([kind.name == name for kind in kinds], [kind.count for kind in kinds]))
 

@@ -17,6 +17,7 @@ def caveats(cases: Sequence[Case]) -> list[str]:
                 *_idle_settings(cases),
                 *_idle_faults(cases),
                 *_idle_leaves(cases),
+                *_idle_balance(cases),
                 *_borrowed_nvlink(cases),
                 *stale_prices(cases),
             ]
@@ -38,6 +39,13 @@ def _idle_settings(cases: Sequence[Case]) -> list[str]:
             needed = "above 1" if declared[about.needs].default == 1 else "set"
             lines.append(f"{key} has no effect unless {about.needs} is {needed}.")
     return lines
+
+
+def _idle_balance(cases: Sequence[Case]) -> list[str]:
+    asked = [case for case in cases if case.settings.balance_work]
+    if asked and all(len(case.job().parts) < 2 for case in asked):
+        return ["balance_work has no effect unless the job's nodes are of several node_groups."]
+    return []
 
 
 def _idle_faults(cases: Sequence[Case]) -> list[str]:

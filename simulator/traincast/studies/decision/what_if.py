@@ -1,29 +1,20 @@
 """A request with one key changed, and its speed without an interval."""
 
 from dataclasses import replace
-from typing import TypeVar
 
-from pydantic import BaseModel
-
+from traincast.calibration.timing import with_values
 from traincast.engine.simulate import simulate
 from traincast.predict.case import TOPOLOGY_KEYS
 from traincast.predict.request import Request, uncertainty_from
 from traincast.strategies.build import build_program
-
-ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def changed(request: Request, key: str, value: object) -> Request:
     """`key` is as `--set` takes it. `value` is in seconds and bytes, and is not checked."""
     case = request.case
     if key.partition(".")[0] in TOPOLOGY_KEYS:
-        return replace(request, case=replace(case, topology=_with(case.topology, key, value)))
+        return replace(request, case=replace(case, topology=with_values(case.topology, {key: value})))
     return replace(request, case=case.changed(**{key: value}))
-
-
-def _with(model: ModelT, key: str, value: object) -> ModelT:
-    name, _, inner = key.partition(".")
-    return model.model_copy(update={name: _with(getattr(model, name), inner, value) if inner else value})
 
 
 def speed_of(request: Request) -> float:

@@ -48,6 +48,8 @@ def read_study(model: type[SectionT], document: Document) -> tuple[SectionT, Doc
 def fixed_size(document: Document, topology: Document, nodes: int | None, otherwise: int | None = None) -> Document:
     """Return `topology` with its size set: to `nodes`, or its own size, or `otherwise`. Raises InputError."""
     given = to_topology(topology)
+    if given.node_groups or given.only:
+        raise document.error(("topology",), 'this study takes no node_groups, and no "only"')
     grows = not given.network.hosts and len(given.network.dimensions or ()) < 2
     size = nodes or given.network.nodes or (otherwise if grows else Cluster(given, 1).size)
     if not size:
