@@ -89,7 +89,7 @@ def test_a_host_with_too_little_memory_does_not_fit():
     small = case_of("llama-3-8b", "rtx-4090-server", **job, **{"node.host_memory": "64 GiB"})
     assert small.fits(small.job()) is False
     assert "of each host" in shortfall(small)
-    (row,) = traincast.predict("llama-3-8b", "rtx-4090-server", nodes=1, **job).to_dict("records")
+    (row,) = traincast.predict("llama-3-8b", "rtx-4090-server", 1, job).to_dict("records")
     assert row["fits"] and row["host_memory_bytes"] == pytest.approx(20 * PARAMETERS)
 
 

@@ -108,7 +108,7 @@ def _rate(start: Start) -> Parameter:
     if key == "network.link.flow_bandwidth":
         return Parameter(key, "bits/s", link.flow_bandwidth or link.bandwidth, 0.7, remedy)
     if key == "network.link.thread_bandwidth":
-        return Parameter(key, "bytes/s", link.rank_tcp_bandwidth / link.socket_threads, 1.0, remedy, start.rate)
+        return Parameter(key, "bytes/s", link.rank_tcp_bandwidth() / link.socket_threads, 1.0, remedy, start.rate)
     return Parameter(key, "bytes/s", node.tcp_bandwidth or TCP_BANDWIDTH, 1.5, remedy, start.rate)
 
 

@@ -17,7 +17,8 @@ def validate(
     """Predict published measurements from a part of each series, and draw predicted against measured.
 
     By default it runs the protocols one-gpu, one-node, two-nodes and new-network on data-parallel jobs, in about two
-    minutes of one core. Those on transformers, transformer-cold and transformer-one-run, take several minutes each.
+    minutes of one core. Those on language models are transformer-cold and transformer-one-run for tuned pre-training,
+    and everyday-cold and everyday-one-run for fine-tuning and untuned jobs.
 
     Example: traincast validate -o out/validation
     """

@@ -120,7 +120,7 @@ class Tuning:
 
     @cached_property
     def tcp_bandwidth(self) -> float:
-        return (self.node_graph.node.tcp_bandwidth or self.nic_link.rank_tcp_bandwidth) if self.over_tcp else math.inf
+        return (self.node_graph.node.tcp_bandwidth or self.node_graph.rank_tcp_bandwidth) if self.over_tcp else math.inf
 
     @cached_property
     def bandwidth(self) -> float:

@@ -169,7 +169,7 @@ FRAMEWORKS: dict[str, Framework] = {
     # Neither has DDP. MXNet's key-value store cuts large arrays up.
     "tensorflow": replace(_PYTORCH, spellings=r"tensorflow\d?|tf\d?|keras", defaults={"strategy": "horovod"}),
     "mxnet": replace(_PYTORCH, spellings="mxnet", defaults={"strategy": "horovod", "partitioned": True}),
-    "other": Framework("other", validated=False, defaults=_DISTRIBUTED_OPTIMIZER),
+    "other": Framework("other", validated=False, cross_entropy="one-kernel", defaults=_DISTRIBUTED_OPTIMIZER),
 }
 
 

@@ -178,7 +178,7 @@ def _loss(modules: Modules, tape: Tape, logits: int) -> None:
     saved, working = FP32, 2 * FP32 if loss == "copies" else size
     if config.compiled and config.weights != "sharded":  # under FSDP only the layers are compiled
         loss, saved, working = "one-kernel", size, size
-    forward, backward = (2 * size + FP32, FP32 + size) if loss == "one-kernel" else (size + 4 * FP32, 5 * FP32 + size)
+    forward, backward = (2 * size, 2 * size) if loss == "one-kernel" else (size + 4 * FP32, 5 * FP32 + size)
     modules.pointwise(tape, "loss", logits * forward, logits * backward, logits * saved)
     tape.working_bytes = logits * working
 

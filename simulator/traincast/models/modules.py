@@ -138,7 +138,7 @@ class Modules:
         precision = self.precision if in_layer else self.ops.pricer.precision
         weight = 0 if shared_weight else inputs * outputs
         trained = self.parameters(tape, name, packs=in_layer, bias=bias * outputs, weight=weight)
-        if padded and not self.framework.general:  # trainers pad a vocabulary to suit the tensor cores
+        if padded and (self.config.compiled or not self.framework.general):  # to suit the tensor cores
             outputs = -(-outputs // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
         product = self.ops.product(name, tokens, inputs, outputs, precision=precision, pieces=tp if overlaps else 1)
         input_gradient = self.ops.product(f"{name} input gradient", tokens, outputs, inputs, precision=precision)
@@ -192,9 +192,14 @@ class Modules:
             more = elements * (2 * self.gradient_size - self.size)
             product = replace(product, seconds=product.seconds + self.ops.stream("", 0, kernels=0, fixed=more).seconds)
         if not traffic and not summed:
-            return [Compute(product, trained, weights_only=True)]
+            return [Compute(self._hooked(product, trained), trained, weights_only=True)]
         store = self.ops.stream(f"{product.name} store", summed * self.size, fixed=elements * traffic)
-        return [Compute(product, weights_only=True), Compute(store, trained, weights_only=True)]
+        return [Compute(product, weights_only=True), Compute(self._hooked(store, trained), trained, weights_only=True)]
+
+    def _hooked(self, op: Op, trained: tuple[TrainedTensor, ...]) -> Op:
+        """A trainer with master weights runs a Python hook for each new gradient, which moves it to its own buffer."""
+        hooks = len(trained) * (self.config.weights == "master")
+        return replace(op, launch_s=op.launch_s + hooks * self.config.launch_cost)
 
     def _adapters(
         self,
@@ -263,9 +268,10 @@ class Modules:
         else:
             forward, backward = 4 * self.size + 7 * FP32, 7 * self.size + 14 * FP32
             saved, kernels = FP32 + (size if trained else 0), RMS_NORM_KERNELS
+        gradient = self.ops.stream(name, elements * backward, kind="norm", kernels=kernels[1])
         tape.add(
             [self.ops.stream(name, elements * forward, kind="norm", kernels=kernels[0])],
-            [Compute(self.ops.stream(name, elements * backward, kind="norm", kernels=kernels[1]), trained)],
+            [Compute(self._hooked(gradient, trained), trained)],
             elements * saved,
         )
 

@@ -125,11 +125,11 @@ class NetworkLink(_Named):
     def latency_s(self) -> float:
         return LATENCY_S[self.transport] if self.latency is None else self.latency
 
-    @property
-    def rank_tcp_bandwidth(self) -> float:
-        """What the threads of one NCCL rank send over TCP, in bytes/s."""
+    def rank_tcp_bandwidth(self, *, new_host: bool = False) -> float:
+        """Return what the threads of one NCCL rank send over TCP, in bytes/s. A new host is fast behind any NIC."""
         lines, threads = zip(*THREAD_BANDWIDTH, strict=True)
-        return self.socket_threads * (self.thread_bandwidth or float(np.interp(self.bandwidth, lines, threads)))
+        usual = threads[-1] if new_host else float(np.interp(self.bandwidth, lines, threads))
+        return self.socket_threads * (self.thread_bandwidth or usual)
 
     @property
     def label(self) -> str:

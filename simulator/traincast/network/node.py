@@ -56,6 +56,7 @@ class NodeGraph:
         self.gpu_direct = nic_link.transport == "rdma" and node.gpu_direct and self.peer_to_peer
         # NCCL's ranks each drive their own connections, unless the rate of the whole host is stated.
         self.has_tcp_threads = nic_link.transport == "tcp" and not sockets_only and not node.tcp_bandwidth
+        self.rank_tcp_bandwidth = nic_link.rank_tcp_bandwidth(new_host=self.generation.pcie >= "pcie5")
         self.nvlink = _nvlink(node, self.generation)
         self.lanes = _lane_table(node, self.nvlink) if self.nvlink else None
         self.has_nvswitch = self.nvlink is not None and self.lanes is None
@@ -112,7 +113,7 @@ class NodeGraph:
         self._add("host", "TCP", "tcp", self.node.tcp_bandwidth or TCP_BANDWIDTH, "TCP stack, sending")
         self._add("TCP", "host", "tcp", self.node.tcp_bandwidth or TCP_BANDWIDTH, "TCP stack, receiving")
         for device in range(self.node.devices if self.has_tcp_threads else 0):
-            threads, name = self.nic_link.rank_tcp_bandwidth, f"TCP threads of device {device}"
+            threads, name = self.rank_tcp_bandwidth, f"TCP threads of device {device}"
             self._add(f"device {device}", "TCP", "tcp", threads, f"{name}, sending")
             self._add("TCP", f"device {device}", "tcp", threads, f"{name}, receiving")
         payload = self.nic_link.bandwidth * self.nic_link.payload_share

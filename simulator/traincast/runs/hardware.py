@@ -168,7 +168,7 @@ def _likely_device(cells: Cells) -> Device:
 
 
 def _usual_network(cells: Cells, device: Device, installed: int, nodes: int) -> dict[str, Any]:
-    """From Ampere on, a server with NVLink has a NIC for each GPU."""
+    """From Ampere on, a server with NVLink has a NIC for every two GPUs: the makers' designs have more, many fewer."""
     generation, gbps = generation_of(device), cells.number("network_gbps", zero=nodes == 1)
     kind = cells.meaning("network", _NETWORKS)
     if not kind:
@@ -177,7 +177,8 @@ def _usual_network(cells: Cells, device: Device, installed: int, nodes: int) -> 
             cells.assume("network", kind)
             cells.guessed.add("network")
     if not gbps:
-        nics = cells.count("nics_per_node") or (installed if generation.sxm and generation.nic_gbits > 100 else 1)
+        usual = -(-installed // 2) if generation.sxm and generation.nic_gbits > 100 else 1
+        nics = cells.count("nics_per_node") or usual
         gbps = DEFAULT_TCP_GBPS if kind == "ethernet" else generation.nic_gbits * nics
         fastest, each = list(_rates(kind).items())[-1]
         if fastest in _USUAL_NICS and each <= generation.nic_gbits:

@@ -14,6 +14,7 @@ from traincast.uncertainty.priors import PRIORS, Priors
 
 PUBLISHED = Path(__file__).parent / "data" / "measurements.csv"
 TRANSFORMER_RUNS = PUBLISHED.with_name("transformer_runs.csv")
+EVERYDAY_RUNS = PUBLISHED.with_name("everyday_runs.csv")
 
 Split = tuple[list[Row], list[Row]]  # the rows shown, and those held back
 
@@ -43,6 +44,10 @@ def _slowest_network(rows: list[Row]) -> Split:
     return shown, [row for row in held if row.count("nodes") > 1]
 
 
+def _nothing(rows: list[Row]) -> Split:
+    return [], rows
+
+
 def _smallest_run(rows: list[Row]) -> Split:
     """Show, of the runs on the fewest GPUs, the one of median throughput."""
     least = min(row.count("gpus") for row in rows)
@@ -55,8 +60,10 @@ PROTOCOLS = {
     "one-node": Protocol("one node", PUBLISHED, "series", _up_to("nodes", 1)),
     "two-nodes": Protocol("up to two nodes", PUBLISHED, "series", _up_to("nodes", 2)),
     "new-network": Protocol("the job on a slower network", PUBLISHED, "job", _slowest_network),
-    "transformer-cold": Protocol("a transformer's shape alone", TRANSFORMER_RUNS, "series", lambda rows: ([], rows)),
+    "transformer-cold": Protocol("a transformer's shape alone", TRANSFORMER_RUNS, "series", _nothing),
     "transformer-one-run": Protocol("one run of a transformer", TRANSFORMER_RUNS, "series", _smallest_run),
+    "everyday-cold": Protocol("an everyday job's settings alone", EVERYDAY_RUNS, "series", _nothing),
+    "everyday-one-run": Protocol("one run of an everyday job", EVERYDAY_RUNS, "series", _smallest_run),
 }
 DATA_PARALLEL_PROTOCOLS = [name for name, protocol in PROTOCOLS.items() if protocol.table == PUBLISHED]
 
