@@ -47,6 +47,11 @@ class Allocation:
     def ranks(self) -> int:
         return self.spans[-1].ranks.stop if self.uneven else len(self.nodes) * self.per_node
 
+    def ranks_on(self, nodes: Ints) -> int:
+        if not self.uneven:
+            return len(nodes) * self.per_node
+        return sum(int(group.holds(nodes).sum()) * group.kind.node.devices for group in self.cluster.groups)
+
     @property
     def node_count(self) -> int:
         """Its workers' nodes, and its dedicated servers'."""

@@ -132,11 +132,12 @@ def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Progr
         return StageBuilder(job, strategy, pipeline, number, segments, handovers, shorten)
 
     per_node, stages = job.allocation.per_node, job.pipeline.stages
+    ranks_on = job.allocation.ranks_on
     if drifting:
         classes = [
             RankClass(
                 f"{class_name(slowdown)}, group {number}",
-                len(nodes) * per_node,
+                ranks_on(nodes),
                 stage(0).build(nodes),
                 slowdown,
                 waits_for=per_node,
@@ -158,7 +159,7 @@ def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Progr
     else:
         streams = stage(0).build(job.allocation.nodes)
         classes = [
-            RankClass(class_name(slowdown), len(nodes) * per_node, streams, slowdown, len(nodes) * per_node)
+            RankClass(class_name(slowdown), ranks_on(nodes), streams, slowdown, ranks_on(nodes))
             for slowdown, nodes in job.nodes_by_slowdown.items()
         ]
     program = Program(
@@ -195,6 +196,8 @@ def _check_pieces(job: Job, count: int) -> None:
 
 
 def class_name(slowdown: float) -> str:
+    if slowdown < 1:
+        return f"ranks {1 / slowdown:g} times faster"
     return "ranks" if slowdown == 1 else f"ranks {slowdown:g} times slower"
 
 

@@ -18,7 +18,7 @@ def joined_program(job: Job, build: Callable[[Job], Program]) -> Program:
             for stage in range(job.pipeline.stages)
         ]
     elif _join_collectives(programs):
-        classes = [one for part, program in programs.items() for one in _named(job, part, program)]
+        classes = [one for part, program in programs.items() for one in _named(part, program)]
     else:
         # The parts send different messages, or meet in every pass. All then run the slowest one's step, at their pace.
         paces = [pace_s(part) / pace_s(slowest) * slowest.slowdown for part in job.parts]
@@ -27,15 +27,14 @@ def joined_program(job: Job, build: Callable[[Job], Program]) -> Program:
     return replace(programs[slowest], classes=tuple(classes), samples=job.samples, notes=tuple(notes))
 
 
-def _named(job: Job, part: Job, program: Program) -> Iterator[RankClass]:
+def _named(part: Job, program: Program) -> Iterator[RankClass]:
     assert part.span
     kind, ranks = part.span.group.kind, part.span.ranks
     for one in program.classes:
         name = f"{kind.name}, ranks {ranks[0]} to {ranks[-1]}"
         if one.slowdown != kind.slowdown:
             name += f", {one.slowdown:g} times slower"
-        count = one.ranks // job.allocation.per_node * part.span.per_node
-        yield replace(one, name=name, ranks=count, waits_for=count)
+        yield replace(one, name=name)
 
 
 def _join_collectives(programs: dict[Job, Program]) -> bool:
