@@ -134,6 +134,16 @@ def test_trainers_folder_gives_the_mean_step_without_evaluation_and_is_never_unp
     assert not (tmp_path / "unpickled").exists()
 
 
+def test_trainers_summary_alone_gives_the_mean_step(checked):
+    log = "  Total optimization steps = 1,000\n{'train_runtime': 81000.0, 'train_steps_per_second': 0.012}\n"
+    assert checked(log, "llama-3-8b").verdict.measured_s == 81.0
+
+
+def test_nodes_spread_the_gpus_that_the_log_counts(checked):
+    run = checked(LOG, nodes=4)
+    assert (run.case.settings.nodes, run.case.devices) == (4, 16)
+
+
 def test_llama_factorys_running_log(checked, tmp_path):
     lines = [{"current_steps": 10 * at, "elapsed_time": f"0:{at:02}:30"} for at in range(1, 6)]
     (tmp_path / "trainer_log.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines) + '{"curr')

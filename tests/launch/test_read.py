@@ -136,6 +136,12 @@ def test_what_only_running_would_give_is_named_with_its_flag(tmp_path):
         asked(script)
 
 
+def test_data_files_that_a_script_names_are_not_read_and_a_name_decides_nothing(read):
+    job = read(f"torchrun pretrain_gpt.py {SHAPE} --vocab-file vocab.json", vocab__json='{"recipe": 1}\n{"a": 2}')
+    assert (job.model, job.settings["framework"]) == ("gpt2-medium", "megatron")
+    assert read('{"zero_optimization": {"stage": 2}}', "config.json").settings["zero_stage"] == 2
+
+
 def test_deepspeeds_auto_leaves_values_to_the_trainer(read):
     alone = read_job([FILES / "ds_config.json"]).job
     assert holds(alone, framework="deepspeed", zero_stage=3, offload="parameters", batch=None, precision=None)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean, median
 
+from traincast.devices.catalogue import match_device
 from traincast.launch.read.own_flags import flag_diff
 from traincast.predict.caveats import caveats
 from traincast.report.users_files import assignments, reading_notes
@@ -64,13 +65,23 @@ def changes_preface(checked: CheckedRun) -> str:
     return f"Changes that are predicted to gain most{when}, at the same global batch{doubt}:"
 
 
+def _other_hardware(checked: CheckedRun) -> Iterator[str]:
+    assert checked.asked.files
+    files, used = checked.asked.files, checked.case.device(checked.verdict.job)
+    logged = match_device(files.sources.options["launcher"].text("device"))
+    if logged and used and logged.name != used.name:
+        yield f"The log names the GPU {logged.name}, and this check is for {used.name}; --device changes that."
+    if files.job.gpus not in (None, checked.case.devices):
+        yield f"The files say {counted(files.job.gpus or 0, 'GPU')}, and this check is for {checked.case.devices:,}."
+
+
 def notes(checked: CheckedRun) -> Iterator[str]:
     times, step_s = [seconds for _, seconds, kept in checked.steps if kept], checked.verdict.measured_s
     if len(checked.steps) == 1:
         yield "Only one figure is logged, so the measured step may include warm-up and checkpoints."
     else:
         left = len(checked.steps) - len(times)
-        without = f", without {left:,} that hold warm-up, an evaluation or a checkpoint" if left else ""
+        without = f", leaving out {left:,} for warm-up, evaluation or checkpoints" if left else ""
         yield f"The measured step is the median of {counted(len(times), 'logged figure')}{without}."
     if checked.run.restarts:
         yield f"The job started more than once; this is its start number {checked.run.restarts + 1:,}."
@@ -89,5 +100,6 @@ def notes(checked: CheckedRun) -> Iterator[str]:
         yield f"The run held {abs(held - 1):.0%} {'more' if held > 1 else 'less'} memory than expected: {doubt}."
     if checked.case.fits(checked.verdict.job) is False:
         yield "As it was read, the job would not fit in memory: give its sharding or its adapters with --from or --set."
+    yield from _other_hardware(checked)
     yield from caveats([checked.case])
     yield from reading_notes(checked.asked)

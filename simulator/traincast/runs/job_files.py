@@ -1,11 +1,10 @@
 """A user's own files, told apart by their content, as one job and the run that they record."""
 
-import ast
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import prod
+from math import ceil, floor, prod
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,6 +15,7 @@ from traincast.errors import InputError
 from traincast.files.output import MARKED_BYTES, start_of
 from traincast.launch.read.files import MAX_CONFIGURATION_BYTES, Sources
 from traincast.launch.read.options import UsersJob
+from traincast.launch.read.trainer import TRAINERS
 from traincast.models.counts import parameter_count
 from traincast.models.hugging_face import is_config
 from traincast.models.named import NAMED
@@ -35,6 +35,8 @@ _SIGNS = re.compile(
     r"\A#!|torchrun|deepspeed|torchtitan|num[-_]layers|per iteration|_timing|[tw]ps: |SamplesPerSec|s/it|it/s|_degree"
     r"|model_name_or_path|base_model|distributed_type|train_runtime|seq_len"
 )
+_LOG_LINE = re.compile(r"-- arguments --|\bINFO - |\[INFO[]|]")
+_SUMMARY = re.compile(r"(train_(?:runtime|samples_per_second|steps_per_second))['\"]? *[:=] *'?([\d.e+]+)(?![\d.:])")
 _TRAINERS_OWN = re.compile(r'"(log_history|best_metric|best_global_step|current_steps)"')
 # A flag, and the files' settings that would contradict it.
 _REPLACES = {
@@ -78,7 +80,10 @@ class JobFiles:
         for flag, replaced in _REPLACES.items():
             own = {key: value for key, value in own.items() if flag not in given or key not in replaced}
         if "accumulation" in own and "batch" in own | dict(given) and "global_batch" in own:
-            del own["accumulation"]
+            # On more GPUs, Trainer keeps each one's batch, and Megatron the global one.
+            each = self.job.settings.get("batch", 0) * own["accumulation"]
+            grows = own.get("framework") in TRAINERS and each * (self.job.gpus or 0) == own["global_batch"]
+            del own["global_batch" if grows else "accumulation"]
         if gpus := self.job.gpus:
             most = min(node_devices, given.get("devices_per_node") or self.job.gpus_per_node or gpus)
             per_node = max(count for count in range(1, most + 1) if gpus % count == 0)
@@ -101,7 +106,9 @@ def is_job_file(path: Path) -> bool:
             return bool(output_files(path))
         if (start := start_of(path)).startswith("\ufffd\ufffd"):  # UTF-16
             start = start.replace("\0", "")
-        if _TRAINERS_OWN.search(start) or re.search(r'"(zero_optimization|parallelism|train_micro_batch\w+)"', start):
+        if _TRAINERS_OWN.search(start) or re.search(
+            r'"(zero_optimization|parallelism|train_(micro_batch\w+|runtime))"', start
+        ):
             return not re.search('"traceEvents"|"format"', start)
         is_long = len(start) > MARKED_BYTES / 4  # a log's first step may come after pages of warnings
         return bool(is_long or _SIGNS.search(start)) and not _OTHER_KINDS.search(start)
@@ -115,7 +122,8 @@ def read_job(paths: Sequence[Path]) -> JobFiles:
         if not given.exists():
             raise InputError(f"{given}: no such file or folder")
         files = output_files(given) if given.is_dir() else [given]
-        config = next(filter(is_config, [given, *(file.parent for file in files if given.is_dir())]), None)
+        holders = [given, *(file.parent for file in files)] if given.is_dir() else [] if is_job_file(given) else [given]
+        config = next(filter(is_config, holders), None)
         model = str(config.absolute()) if config else model
         sources.files += [config] if config else []
         if not files and not config:
@@ -148,16 +156,16 @@ def _read(path: Path, sources: Sources, *, required: bool) -> LoggedRun | None:
         sources.files.append(path)
         return read_state(path, sources)
     run, before = read_log(path), sum(len(options.values) for options in sources.options.values())
-    is_log = run.timed or path.suffix == ".md" or re.search(r"-- arguments --|\bINFO\b.* - |\[INFO\]", run.header)
+    summary: dict[str, Any] = dict(_SUMMARY.findall(run.ending))
+    is_log = run.timed or summary or path.suffix == ".md" or _LOG_LINE.search(run.header)
     if not is_log and path.stat().st_size <= MAX_CONFIGURATION_BYTES and sources.add_file(path):
         return None
     if path not in sources.files:
         sources.files.append(path)
     read_header(run.header, path, sources)
-    for summary in re.findall(r"\{[^{}\n]{0,500}'train_steps_per_second'.{0,500}?\}", run.ending)[-1:]:
-        with suppress(ValueError, SyntaxError):
-            mean = timed_entries([ast.literal_eval(summary)], path, sources)
-            run.series = run.series or mean.series
+    if summary:
+        mean = timed_entries([summary | {"step": sources.options["launcher"].count("steps")}], path, sources)
+        run.series = run.series or mean.series
     if required and not run.timed and before == sum(len(options.values) for options in sources.options.values()):
         raise InputError(f"{path}: {NOT_KNOWN}")
     return run
@@ -189,5 +197,6 @@ def _infer_batch(job: UsersJob, sources: Sources, run: LoggedRun) -> None:
 
 
 def whole_number(count: float) -> int | None:
-    """Return the whole number that an inferred count is near to, if there is one."""
-    return round(count) if abs(count / max(1, round(count)) - 1) < WHOLE_WITHIN else None
+    """Return the roundest whole number that an inferred count is near to, if there is one."""
+    near = range(max(1, ceil(count * (1 - WHOLE_WITHIN))), floor(count * (1 + WHOLE_WITHIN / 2)) + 1)
+    return max(near[:100_000], key=lambda whole: (whole & -whole, -abs(whole - count)), default=None)

@@ -14,6 +14,8 @@ from traincast.launch.read.options import Dialect
 _STATEMENTS: dict[Dialect, tuple[str, ...]] = {
     "launcher": (
         r"dist_world_size=(?P<world_size>\d+)",
+        r"capacity: (?P<device>.{1,80}) with [\d.]+GiB",
+        r"Total optimization steps = (?P<steps>[\d,]+)",
         r"size: (?P<parameters>[\d,]+) total parameters",
         r"Number of trainable parameters = (?P<parameters>[\d,]+)",
     ),

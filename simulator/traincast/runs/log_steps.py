@@ -61,18 +61,18 @@ _LINES = {
         rf"SamplesPerSec=(?P<value>{_NUMBER})[,\s]",
         "samples",
     ),
-    "trainer": _Line(  # a progress bar with no title
+    "trainer": _Line(  # a progress bar
         "| ",
         rf"\| (?P<step>\d+)/(?P<total>\d+) \[[\d:]+<[\d:]+, +(?P<value>{_NUMBER})(?P<scale>s/it|it/s)[],]",
         "seconds",
     ),
 }
 _PATTERNS = {kind: re.compile(line.pattern) for kind, line in _LINES.items()}
-_TITLED = re.compile(r"(?<!\])(?<!\d)(?<!raining)(?<!Train): +\d+%\|")
+_OTHER_BAR = re.compile(r"(load|fetch|writ|resolv|extract|eval|valid|token|process)[^:]{0,60}: +\d+%", re.IGNORECASE)
 _MEMORY = (
     ("allocated", MIB, re.compile(rf"\| max allocated: ({_NUMBER}) ")),
     ("reserved", MIB, re.compile(rf"\| max reserved: ({_NUMBER})\s")),
-    ("reserved", GIB, re.compile(rf"  memory: +({_NUMBER})GiB")),
+    ("reserved", GIB, re.compile(rf" memory: +({_NUMBER})GiB\(")),
     ("allocated", GIB, re.compile(rf"MaxMemAllocated=({_NUMBER})GB")),
     ("allocated", GIB, re.compile(rf"memory/max_allocated ?\((?:GiB|gib)\)': '?({_NUMBER})[',}}]")),
 )
@@ -199,7 +199,7 @@ def _line_before(found: re.Match[str]) -> str:
 
 def _found(kind: str, text: str) -> Iterator[re.Match[str]]:
     for found in _PATTERNS[kind].finditer(text):
-        if kind != "trainer" or not _TITLED.search(_line_before(found)):
+        if kind != "trainer" or not _OTHER_BAR.search(_line_before(found)):
             yield found
 
 

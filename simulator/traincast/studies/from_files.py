@@ -52,7 +52,8 @@ def with_files(
         how = "with --model" if log else "as the workload, and this file with --from"
         raise InputError(f"{files.sources.files[-1]}: {cause}; give the model's name or its config.json {how}")
     node = {key: value for key, value in values.data.items() if key.partition(".")[0] == "node" and value is not None}
-    settings = files.settings_under(values.data, to_topology(overridden(topology, node)).node.devices)
+    given = {key: value for key, value in values.data.items() if key != "nodes"}
+    settings = files.settings_under(given, to_topology(overridden(topology, node)).node.devices)
     nodes = settings.pop("nodes", None)
     lines = {(key,): str(files.sources.files[-1]) for key in settings} | dict(values.lines)
     return Asked(named, replace(values, data=settings | values.data, lines=lines), nodes, files, settings)

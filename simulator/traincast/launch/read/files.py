@@ -6,6 +6,7 @@ import tomllib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,7 @@ class Sources:
         header = " ".join(re.findall(r"^#SBATCH(.*)", text, re.MULTILINE))
         slurm = {"nodes" if flag in ("--nodes", "-N") else "gpus_per_node": n for flag, n in _SLURM.findall(header)}
         variables = {name: [count] for key, count in slurm.items() for name in _SLURM_VARIABLES[key]}
-        shell = Shell(variables, lambda name: read_text(file) if (file := _beside(name, path)) else "")
+        shell = Shell(variables, lambda name: _sourced(name, path))
         try:
             shell.follow(text)
         except InputError as error:
@@ -109,7 +110,9 @@ class Sources:
     def _add_command(self, words: list[str], path: Path) -> bool:
         program = max((at for at, word in enumerate(words) if word.endswith(".py")), default=0)
         before, flags = _flags(words[:program] if program else words), _flags(words[program:])
-        found = [self._follow(word.rpartition("=")[2], path) for word in words]
+        named = [word for last, word in pairwise(words) if not last.startswith("--")]  # and not a data set's JSON
+        named += [str(value) for key, value in (before | flags).items() if re.search("config|deepspeed", key)]
+        found = [self._follow(word.rpartition("=")[2], path) for word in named if not word.startswith("--")]
         found.append(self._follow(self.environment.get("CONFIG_FILE", ""), path))
         if isinstance(module := flags.get("module", self.environment.get("MODULE")), str):
             found.append(self._follow(f"{module.replace('.', '/')}.py", path, pattern=r"\S+"))
@@ -160,6 +163,12 @@ def _beside(name: str, path: Path) -> Path | None:
     with suppress(OSError, ValueError):
         return next(filter(Path.is_file, (path.parent / name, Path(name), path.parent / Path(name).name)), None)
     return None
+
+
+def _sourced(name: str, path: Path) -> str:
+    with suppress(InputError):
+        return read_text(file, MAX_CONFIGURATION_BYTES) if (file := _beside(name, path)) else ""
+    return ""
 
 
 def _flags(words: list[str]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _UNMODELLED = (
     "|partition_activations|checkpoint_in_cpu|hierarchical_context_parallel_sizes|window_attn_skip_freq|rampup_batch_size"
     "|empty_unused_memory_level|use_sharp|no_(masked_softmax|bias_gelu|bias_swiglu|rope|gradient_accumulation)_fusion"
 )
-_OTHER_LAYERS = "hybrid_(override|layer)_pattern|hybrid_attention_ratio|(experimental|linear)_attention_(variant|type)"
+_OTHER_LAYERS = "hybrid_.*(pattern|ratio)|(experimental|linear)_attention_(variant|type)|decoder_seq_length"
 
 
 def read_megatron(options: GivenOptions, job: UsersJob) -> None:
@@ -90,6 +90,8 @@ def _model(options: GivenOptions, job: UsersJob) -> str:
         "qk_norm": options.on("qk_layernorm") and not options.on("multi_latent_attention"),
         "dropout": options.number("hidden_dropout") != 0,
     }
+    if not options.has("hidden_dropout"):
+        job.assumed.append("Dropout is on, as Megatron has it without --hidden-dropout 0.")
     family = "bert" if "bert" in options.word("tokenizer_type", "program") else "llama" if gated else "gpt"
     usual = {"gated": gated, "rotary": gated, "tied": not gated, "rms": gated, "bias": not gated, "qkv_bias": bias}
     size |= {key: int(on) for key, on in switches.items() if family == "bert" or on != usual.get(key, False)}

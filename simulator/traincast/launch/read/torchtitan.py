@@ -57,6 +57,9 @@ def _layout(options: GivenOptions, job: UsersJob) -> None:
     sizes = {axis: _degree(options, f"{name}_parallel", axis) for axis, name in names.items()}
     copies = _degree(options, "data_parallel_replicate", "dp_replicate") or 1
     shards = _degree(options, "data_parallel_shard", "dp_shard") or options.count("mesh.dp")
+    if within := options.count("mesh.dp_shard_in_ep"):
+        shards = within * (options.count("mesh.dp_shard_mod_ep") or 1)
+        sizes["ep"] = sizes["ep"] or within * (sizes["cp"] or 1)
     tp, cp, pp = (sizes[axis] or 1 for axis in ("tp", "cp", "pp"))
     if shards or options.active(r"mesh\..*") or any(sizes.values()):
         job.set(tp=tp, cp=cp, pp=pp, ep=sizes["ep"] or 1)

@@ -7,6 +7,7 @@ from traincast.launch.read.options import GivenOptions, UsersJob
 from traincast.models.hugging_face import is_config
 from traincast.models.named import architecture_of
 
+TRAINERS = ("huggingface", "deepspeed")  # the frameworks that these files describe
 MODEL_KEYS = ("model_name_or_path", "base_model", "base_model_name_or_path", "model_name", "model")
 BATCH_KEYS = ("per_device_train_batch_size", "micro_batch_size")
 RECOMPUTE_KEYS = ("gradient_checkpointing", "activation_checkpointing")  # the second since transformers 5.23

@@ -24,6 +24,7 @@ class _Fault(NamedTuple):
     mild: dict[str, Any]  # keys of the topology, or settings
     severe: dict[str, Any]
     seen: bool | None = None  # in the log; None where it does not tell
+    odds: float = 1.0  # against those of the other faults, before the gap is known
     steady: bool = True  # it slows every step alike
 
 
@@ -55,6 +56,7 @@ def _faults(case: Case, messages: str) -> Iterator[_Fault]:
             {"network.link": {"transport": "tcp", "bandwidth": f"{link.bandwidth} B/s"}},
             {"network.link": "ethernet-10g", "node.nics": 1, "node.pcie_switches": None},  # the management network
             setup.transport and setup.transport == "tcp",
+            odds=3.0,  # a missing driver or plugin is enough, and NCCL goes on without a word
         )
         yield _Fault(
             "GPUDirect RDMA is off",
@@ -119,7 +121,7 @@ def slow_causes(case: Case, cluster: Document, verdict: Verdict, messages: str, 
         mild, severe = sorted(steps)
         explains = mild / tolerance <= verdict.measured_s <= severe * tolerance and severe > verdict.high_s
         if fault.seen or severe > verdict.expected_s * 1.02:
-            width = log(severe * tolerance / mild) * (4 if fault.steady and spread > UNEVEN else 1)
+            width = log(severe * tolerance / mild) / fault.odds * (4 if fault.steady and spread > UNEVEN else 1)
             cause = Cause(fault.name, fault.test, (mild, severe), explains, bool(fault.seen))
             within = mild <= verdict.measured_s <= severe
             ranked.append((width * (1 if within else 3) if explains else -severe, cause))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from traincast.config.settings import ABOUT
 from traincast.errors import InputError
+from traincast.launch.read.trainer import TRAINERS
 from traincast.predict.case import Case
 from traincast.predict.runnable import rules_broken_by
 from traincast.strategies.build import memory_of
@@ -43,7 +44,7 @@ def _neighbours(case: Case) -> Iterator[list[Choices]]:
         yield [{"zero_stage": job.zero_stage - 1}, *hybrid]
     elif is_megatron:
         yield [{"strategy": "fsdp", "zero_stage": 1}]
-    if job.framework in ("huggingface", "deepspeed"):
+    if job.framework in TRAINERS:
         yield [{"loss": "fused", "fused_kernels": True}]
     elif not is_megatron:
         yield [{"compiled": True}]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from traincast.errors import InputError
 from traincast.files.document import Document
+from traincast.launch.read.trainer import TRAINERS
 from traincast.network.load import overridden
 from traincast.predict.case import TOPOLOGY_KEYS, Case, case_of
 from traincast.runs.job_files import JobFiles
@@ -121,6 +122,10 @@ def _with_size(asked: Asked, files: JobFiles, log: Path) -> Asked:
     """Under a fixed global batch the step depends wholly on the size, so that is never guessed."""
     data, nodes = asked.values.data, asked.nodes
     if "nodes" in data:
+        gpus, given = files.job.gpus, data["nodes"]
+        is_spread = gpus and nodes and not files.job.gpus_per_node and isinstance(given, int) and given > nodes
+        if gpus and is_spread and gpus % given == 0:  # the same GPUs, with fewer on each node
+            return replace(asked, values=replace(asked.values, data=data | {"devices_per_node": gpus // given}))
         return asked
     if not nodes:
         if "global_batch" in data:
@@ -138,7 +143,7 @@ def _misreadings(verdict: Verdict, case: Case) -> list[Cause]:
         "The model, the precision or the batch is not the one that was read": "Compare what was read with the job.",
     }
     causes = [Cause(name, test, None, explains=True) for name, test in tests.items()]
-    if case.config.framework not in ("huggingface", "deepspeed"):  # the others pack their samples
+    if case.config.framework not in TRAINERS:  # the others pack their samples
         del causes[0]
     if slip := likely_slip(verdict.job, verdict.times_slower):
         causes.insert(0, Cause(f"The figure is not a step's: {slip}", "Time ten steps by the clock.", None, True))
