@@ -98,3 +98,9 @@ def test_workers_that_deliver_in_bursts_set_the_mean_pace(tmp_path):
 def test_a_trace_with_no_steps_has_no_replay(tmp_path):
     job = Job(layers=1, steps=1, backward=False, step_marks=False)
     assert replayed_step(recordings(read_trace(write(tmp_path, job)))) is None
+
+
+def test_a_job_with_pipelined_input_on_side_streams_replays_in_its_traced_time(data):
+    """Its host waits for one stream while another runs, and no two of its typical steps launch the same kernels."""
+    trace = read_trace(data / "more-traces/comm-bound-8xa100-rank3.json.gz")
+    assert replayed_step(recordings(trace)) == pytest.approx(76.8e-3, rel=0.03)

@@ -44,11 +44,12 @@ class CudaAsCpu(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__":
             asked_for = getattr(func.__self__, "__name__", "")
-            if self._asked and asked_for in ("device", "is_cuda") and is_users(sys._getframe(1).f_code.co_filename):
+            asks_place = self._asked and asked_for in ("device", "is_cuda")
+            if asks_place and not is_torchs(sys._getframe(1).f_code.co_filename) and args[0].is_cpu:
                 return torch.device("cuda", 0) if asked_for == "device" else True
-        elif name in ("cuda", "pin_memory", "record_stream"):
+        elif name in ("cuda", "pin_memory"):
             self._asked |= name == "cuda"
-            return None if name == "record_stream" else args[0]
+            return args[0]
         elif name == "to" and len(args) > 1:
             args = (args[0], self._placed(args[1]), *args[2:])
         elif name in ("tolist", "numpy", "__array__") and self._fakes.is_fake(args[0]):
@@ -155,6 +156,7 @@ def pretend_gpu(patches: Patches, mode: CudaAsCpu, card: SimpleNamespace, on_str
     for name in ("range_push", "range_pop", "mark"):
         patches.put(torch.cuda.nvtx, name, _always(0))
     patches.put(torch.cuda.nvtx, "range", contextlib.contextmanager(lambda *_, **__: (yield)))
+    patches.put(torch.Tensor, "record_stream", _always(None))
     patches.put(torch, "Generator", _generator_class())
     _redirect_devices(patches, mode)
 

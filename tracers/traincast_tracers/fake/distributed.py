@@ -12,18 +12,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from traincast_tracers.fake.callers import is_users
+from traincast_tracers.fake.deepspeed import pretend_builders
+from traincast_tracers.fake.values import FakeTensors
 from traincast_tracers.launchers import read_launch
 from traincast_tracers.patches import Patches
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
-def pretend_group(patches: Patches) -> None:
+def pretend_group(patches: Patches, fakes: FakeTensors) -> None:
     patches.around(type(os.environ), "__getitem__", _variable)
     if not dist.is_available():
         return
     for owner in (dist, dist.distributed_c10d):
-        patches.around(owner, "init_process_group", partial(_join, patches))
+        patches.around(owner, "init_process_group", partial(_join, patches, fakes))
         patches.around(owner, "new_group", _new_group)
         patches.around(owner, "barrier", lambda original, group=None, *_, **__: original(group))
     for name in ("is_nccl_available", "is_gloo_available"):
@@ -46,6 +48,7 @@ def _variable(original: Callable[..., str], environment: Any, name: str) -> str:
 
 def _join(
     patches: Patches,
+    fakes: FakeTensors,
     original: Callable[..., None],
     backend: Any = None,
     init_method: Any = None,
@@ -67,6 +70,7 @@ def _join(
         os.environ.setdefault(name, value)
     original("fake", store=FakeStore(), rank=0, world_size=size)
     patches.around(FullyShardedDataParallel, "__init__", _shard)
+    pretend_builders(patches, fakes)
 
 
 def _shard(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

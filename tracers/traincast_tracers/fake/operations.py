@@ -14,11 +14,13 @@ from torch import Tensor
 from traincast_tracers.blocks import Blocks
 from traincast_tracers.fake.attention import packed_shape
 from traincast_tracers.fake.calls import Access, Buffer, Call
+from traincast_tracers.fake.deepspeed import is_engines_work
 from traincast_tracers.fake.regions import Regions
 from traincast_tracers.fake.values import FakeTensors, schema_of, tensors_in
 from traincast_tracers.model import Model
 from traincast_tracers.wrappers import dtype_name
 
+MAX_ARGUMENTS = 32
 _FSDP_RANGES = ("FSDP::", "FullyShardedDataParallel._")  # its copies and exchanges are the simulation's to add
 _NO_KERNEL = re.compile(r"(new_)?empty\w*|_local_scalar_dense|_has_\w+|is_\w+|_assert\w+|sym_\w+")
 _ONLY_WRITES = re.compile(r"(_foreach_)?(copy_|fill_|zero_|\w+_like|new_\w+|normal_|uniform_|bernoulli_)")
@@ -46,6 +48,7 @@ class Operations:
 
     def __init__(self, fakes: FakeTensors, model: Model, blocks: Blocks, regions: Regions) -> None:
         self.calls: list[Call] = []
+        self.after_update: list[Call] = []
         self.collectives: Counter[str] = Counter()
         self.evaluated = False
         self._fakes, self._blocks, self._regions = fakes, blocks, regions
@@ -98,13 +101,13 @@ class Operations:
 
     def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         schema = schema_of(func)
-        if any(self._ranges):
+        backward, engines = torch._C._current_autograd_node() is not None, is_engines_work()
+        if any(self._ranges) or (engines and (backward or self._fakes.modules)):
             return
         if schema.is_collective:
-            self.collectives[schema.name.strip("_")] += 1
+            self.collectives.update([] if engines else [schema.name.strip("_")])
             return
         inputs, outputs, running = tensors_in((args, kwargs)), tensors_in(result), self._fakes.modules
-        backward = torch._C._current_autograd_node() is not None
         if not (running or backward or any(map(self._fakes.is_fake, inputs))):
             return
         given = dict(zip(schema.arguments, args, strict=False)) | kwargs
@@ -122,10 +125,13 @@ class Operations:
         if schema.name.startswith("_varlen_attn"):
             row["attention"] = packed_shape(given, self._fakes, backward="backward" in schema.name)
         self._add(f"{func.namespace}::{schema.name}", row, reads, self._accesses(wrote))
+        if engines and len(self.calls) == 1:  # the rest of the last update, which goes on after the optimiser's step
+            self.after_update.append(self.calls.pop())
 
-    def record_kernel(self, name: str, tensors: list[Tensor], **more: Any) -> None:
-        """Record a kernel from outside torch's dispatcher. Which tensors it writes is not known."""
-        self._add(name, _arguments(tensors) | more, self._accesses({id(each): each for each in tensors}.values()), [])
+    def record_kernel(self, name: str, tensors: list[Tensor], written: Iterable[Tensor] = (), **more: Any) -> None:
+        """Record a kernel that torch does not know. It passes once over `tensors`, and again over `written`."""
+        reads = self._accesses({id(each): each for each in tensors}.values())
+        self._add(name, _arguments(tensors[:MAX_ARGUMENTS]) | more, reads, self._accesses(written))
 
     def _add(self, name: str, row: dict[str, Any], reads: list[Access], writes: list[Access]) -> None:
         node = torch._C._current_autograd_node()

@@ -141,7 +141,7 @@ class FakeRecorder(Recorder):
 
     def _summary(self) -> dict[str, Any]:
         facts = {key: value for key, value in super()._summary().items() if key not in _MEASURED}
-        recorded = self._operations.calls
+        recorded = self._operations.calls + self._operations.after_update
         *passes, update = (fused(recorded[a:b]) for a, b in pairwise([0, *self._operations.pass_ends, len(recorded)]))
         calls = [call for part in (*passes, update) for call in part]
         ready = {index: at for at, call in enumerate(calls) for index in call.ready}

@@ -43,7 +43,7 @@ class Session:
         pretend_gpu(patches, mode, self._card, self._regions.expect_capture)
         pretend_triton(patches, self.fakes, self._card)
         choose_as_on_gpu(patches, self.fakes, self._stack)
-        pretend_group(patches)
+        pretend_group(patches, self.fakes)
         self._regions.install(patches)
         ScriptWatch(self.recorder).install()
         self._stack.enter_context(mode)

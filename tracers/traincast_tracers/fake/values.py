@@ -32,6 +32,7 @@ MAX_CHOICES = 2**22  # the most places that are picked for real
 MAX_CONSTANT_BYTES = 2**24  # a router's table of zeros is real up to this size, though it is shaped like a fake tensor
 _CHOOSERS = ("topk", "max", "min", "argmax", "argmin", "sort", "argsort", "multinomial")
 _CONSTANTS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+_TORCH: Any = torch._C._VariableFunctions  # DeepSpeed replaces torch.empty and others while it builds a model
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE
 _VALUE_SHAPED = ("repeat_interleave", "_pack_padded_sequence", "_ctc_loss")  # beside those that torch tags so
 
@@ -209,7 +210,7 @@ class FakeTensors(TorchDispatchMode):
         else:
             pages = mmap.mmap(-1, layout.bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
             storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-            tensor = torch.empty(0, dtype=layout.dtype, device="cpu").set_(storage, 0, layout.shape, layout.strides)
+            tensor = _TORCH.empty(0, dtype=layout.dtype, device="cpu").set_(storage, 0, layout.shape, layout.strides)
         self._make_fake(tensor)
         return tensor
 
@@ -283,8 +284,8 @@ class FakeTensors(TorchDispatchMode):
             return result
         options = scores.shape[dim] if scores.dim() else 1
         picks = places.shape[dim] if places.dim() == scores.dim() > 0 else 1
-        turns = torch.arange(places.numel() // picks)[:, None] * (picks if picks < options else 1)
-        even = (turns + torch.arange(picks)) % options
+        turns = _TORCH.arange(places.numel() // picks)[:, None] * (picks if picks < options else 1)
+        even = (turns + _TORCH.arange(picks)) % options
         even = even.view(places.movedim(dim, -1).shape).movedim(-1, dim) if picks > 1 else even.view(places.shape)
         _set_mark(even := even.contiguous(), "_router", running_line(paths=False))
         return even if isinstance(result, Tensor) else (result[0], even)
@@ -380,7 +381,7 @@ class FakeTensors(TorchDispatchMode):
 
         def emptied(tensor: Tensor) -> Tensor:
             self._make_fake(tensor)
-            empty = torch.empty(0, dtype=tensor.dtype)
+            empty = tensor.new_empty(0)
             originals[id(empty)] = tensor, empty
             return empty
 

@@ -1,7 +1,8 @@
 """The timeline of a step on an accelerator: what the host spent launching, and what the device spent running.
 
 Concurrent streams are flattened into one: the busiest keeps its times, and the others keep what they ran outside it.
-A wait for one stream while others go on is taken out of the host's time, and is not kept as a synchronisation.
+A wait for one stream while others go on is taken out of the host's time. It is kept as a synchronisation only if the
+others had nearly finished by its end, since the host had then lost its lead over the device.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from traincast.workloads.from_trace.timeline import CLOCK_S, TracedTimeline, in_
 
 WAKE_S = 100e-6  # work that starts this soon after a collective or another stream ends was waiting for it
 LONG_CALL_S = 50e-6  # a call into the runtime that does not block takes 5 to 20 microseconds
+NEARLY_DRAINED = 0.5  # work that a wait for one stream leaves on the others, as a share of the wait
 DEEP_QUEUE = 128  # CUDA blocks a launch at about 1,024 entries, of which a trace shows only kernels and copies
 
 _ENQUEUES = r".*(Launch|Memset|EventRecord|StreamWaitEvent)"
@@ -40,7 +42,7 @@ def gpu_timelines(marks: Marks, steps: list[Step]) -> list[TracedTimeline]:
     removed = absent | marks.input | marks.copy_in | marks.copy_out
     flying = union(*in_flight(marks, on_host=False))
     overlapped = flying.within(device.start, device.end) / np.maximum(device.end - device.start, 1e-9)
-    operators = at(marks.operator, device.launch)
+    operators, main = at(marks.operator, device.launch), on_main_stream(device)
 
     def timeline(step: Step) -> TracedTimeline:
         work = step.work[device.kind[step.work] != WorkKind.COMMUNICATION]
@@ -79,6 +81,7 @@ def gpu_timelines(marks: Marks, steps: list[Step]) -> list[TracedTimeline]:
             stalled=column(stalled, 0),
             copies=np.array(copies),
             waits=waits,
+            on_main=column(main, True),
         )
 
     return [timeline(step) for step in steps]
@@ -157,15 +160,15 @@ def _blocking(rank: RankTrace, launched: Floats) -> _Host:
         usual[same] = min(LONG_CALL_S, np.quantile(lengths, 0.5 if unhindered.sum() >= 10 else 0.25))
 
     finish = np.maximum(latest(device.end, end + CLOCK_S), np.minimum(at(device.end, own, -np.inf), end))
-    drained = backlog_end <= end + CLOCK_S
+    drained = backlog_end <= end + np.where(long, NEARLY_DRAINED * (end - start), CLOCK_S)
     pageable = at(rank.named(".*Pageable")[device.name], own, False)
     crosses = (own < 0) | np.isin(at(device.kind, own), [WorkKind.COPY_TO_DEVICE, WorkKind.COPY_TO_HOST])
     waited = long & (finish > start + LONG_CALL_S) & (end - finish < np.maximum(WAKE_S, 0.1 * (end - start)))
     syncs = may_wait & crosses & drained & (rank.spans(_ALWAYS_WAITS)[calls] | pageable | waited)
     held = np.where(may_wait, long & ~drained, False) | ((depth >= DEEP_QUEUE) & (end - start > 2 * usual))
-    blocked = union(
-        np.where(syncs, start, start + usual), np.where(syncs, np.minimum(finish, end), np.where(held, end, -np.inf))
-    )
+    # What the host did while the other streams finished is hidden by the synchronisation, so it is taken out too.
+    synced = np.maximum(np.minimum(finish, end), backlog_end)
+    blocked = union(np.where(syncs, start, start + usual), np.where(syncs, synced, np.where(held, end, -np.inf)))
 
     syncing_work = np.zeros(len(device), bool)
     syncing_work[own[syncs & (own >= 0)]] = True

@@ -34,6 +34,7 @@ class TracedTimeline:
     stalled: Floats  # the share of it that is a long gap before it, which no launch or collective explains
     copies: Floats  # DDP's: device time in and out, then host time in and out
     waits: Intervals  # where the training thread stood waiting for collectives that the host ran
+    on_main: Mask | bool = True  # on the stream that computes most
 
     @property
     def signature(self) -> tuple[tuple[str, str], ...]:
@@ -62,14 +63,18 @@ class TracedTimeline:
         later = np.flatnonzero(self.start[issued + 1 :] >= end - CLOCK_S)
         awaited = issued + 1 + int(later[0]) if len(later) else len(self.issued)
         # One that was issued on a side stream did not wait for the main stream's backlog.
-        running = np.flatnonzero((self.end[: issued + 1] > collective.start + CLOCK_S) & (collective.work >= 0))
+        running = np.flatnonzero(((self.end > collective.start + CLOCK_S) & self.on_main)[: issued + 1])
+        running = running if collective.work >= 0 else running[:0]
         return (max(0, int(running[0]) - 1) if len(running) else issued), awaited
 
 
 def typical(timelines: list[TracedTimeline]) -> list[TracedTimeline]:
-    """Return the steps that ran the commonest sequence of operations in about the median time, the nearest first."""
+    """Return the steps that ran the commonest sequence of operations in about the median time, the nearest first.
+
+    Where no sequence has half of the steps, it is that of the step nearest to the median.
+    """
     signatures = [timeline.signature for timeline in timelines]
-    counts = Counter(signatures)
+    counts = Counter({one: count for one, count in Counter(signatures).items() if 2 * count >= len(signatures)})
     median = float(np.median([timeline.step.seconds for timeline in timelines]))
     distance = [abs(timeline.step.seconds - median) for timeline in timelines]
     order = sorted(range(len(timelines)), key=lambda index: (-counts[signatures[index]], distance[index]))
