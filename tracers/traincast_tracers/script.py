@@ -93,6 +93,7 @@ class ScriptWatch(Watch):
     @uncompiled
     def _outermost(self, optimizer: Any, update: Callable[[], Any]) -> Any:
         if self._in_update:
+            self.recorder.safely(self._note_inner, optimizer)
             return update()
         self._in_update = True
         try:
@@ -102,9 +103,12 @@ class ScriptWatch(Watch):
         self.recorder.safely(self._after_update, optimizer)
         return result
 
+    def _note_inner(self, optimizer: Any) -> None:
+        """An optimiser that only steps others, as torchtitan's does, holds none of their state."""
+        self.recorder.optimizers[-id(_first_weight(optimizer))] = optimizer
+
     def _after_update(self, optimizer: Any) -> None:
-        first = next((group["params"][0] for group in optimizer.param_groups if group["params"]), None)
-        if first is None:
+        if (first := _first_weight(optimizer)) is None:
             return
         key = id(first)
         self.recorder.after_update(optimizer, key)
@@ -170,6 +174,10 @@ class ScriptWatch(Watch):
 
     def _forget(self) -> None:
         self._trained, self._leaves, self._model = {}, {}, None
+
+
+def _first_weight(optimizer: Any) -> Tensor | None:
+    return next((group["params"][0] for group in optimizer.param_groups if group["params"]), None)
 
 
 def _marked(closure: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from traincast_tracers.blocks import Blocks
-from traincast_tracers.fake.attention import packed_shape
+from traincast_tracers.fake.attention import masked_shape
 from traincast_tracers.fake.calls import Access, Buffer, Call
 from traincast_tracers.fake.deepspeed import is_engines_work
 from traincast_tracers.fake.regions import Regions
@@ -122,16 +122,16 @@ class Operations:
             return
         self.evaluated |= bool(running) and running[0] in self._own and not running[0].training
         row = _arguments([given.get(name) for name in schema.arguments])
-        if schema.name.startswith("_varlen_attn"):
-            row["attention"] = packed_shape(given, self._fakes, backward="backward" in schema.name)
+        if attention := masked_shape(schema.name, given, self._fakes):
+            row["attention"] = attention
         self._add(f"{func.namespace}::{schema.name}", row, reads, self._accesses(wrote))
         if engines and len(self.calls) == 1:  # the rest of the last update, which goes on after the optimiser's step
             self.after_update.append(self.calls.pop())
 
-    def record_kernel(self, name: str, tensors: list[Tensor], written: Iterable[Tensor] = (), **more: Any) -> None:
+    def record_kernel(self, name: str, tensors: list[Tensor], written: Iterable[Tensor] = ()) -> None:
         """Record a kernel that torch does not know. It passes once over `tensors`, and again over `written`."""
         reads = self._accesses({id(each): each for each in tensors}.values())
-        self._add(name, _arguments(tensors[:MAX_ARGUMENTS]) | more, reads, self._accesses(written))
+        self._add(name, _arguments(tensors[:MAX_ARGUMENTS]), reads, self._accesses(written))
 
     def _add(self, name: str, row: dict[str, Any], reads: list[Access], writes: list[Access]) -> None:
         node = torch._C._current_autograd_node()

@@ -8,7 +8,7 @@ router picks experts, are real again: they are spread evenly.
 
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -184,7 +184,7 @@ class FakeTensors(TorchDispatchMode):
         with torch._C._DisableTorchDispatch():
             return self._allocate(Layout.of(tensor))
 
-    def run_kernel(self, name: str, tensors: list[Tensor], **more: Any) -> None:
+    def run_kernel(self, name: str, tensors: list[Tensor], written: Sequence[Tensor] = ()) -> None:
         """Pretend to run a kernel that torch does not know. It may write any tensor but a real one of whole numbers."""
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for tensor in tensors:
@@ -193,7 +193,7 @@ class FakeTensors(TorchDispatchMode):
                 if tensor.is_floating_point() or _mark(tensor, "_blank"):
                     self._make_fake(tensor)
             if self.observer:
-                self.observer.record_kernel(name, tensors, **more)
+                self.observer.record_kernel(name, tensors, written)
 
     def is_fake_storage(self, storage: Any) -> bool:
         return getattr(storage, "_fake", None) is self._token
@@ -226,7 +226,7 @@ class FakeTensors(TorchDispatchMode):
                     return result
         with torch._C.DisableTorchFunction():
             if schema.moves_no_data:
-                return args[0] if schema.name == "wait_tensor" else func(*args, **kwargs)
+                return args[0] if schema.name == "wait_tensor" and self.is_fake(args[0]) else func(*args, **kwargs)
             if func.namespace == "profiler":
                 if self.observer:
                     self.observer.note_range(args[0] if "enter" in schema.name else None)

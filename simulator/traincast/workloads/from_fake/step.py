@@ -137,7 +137,7 @@ def _settings(facts: Facts, passes: int) -> dict[str, bool | int | float | str]:
         stored = facts.reduce_dtype in (None, facts.parameters[0].dtype if facts.parameters else None)
         settings |= {"strategy": "fsdp", "zero_stage": facts.zero_stage}
         settings["reduce_precision"] = "stored" if stored else "compute"
-        if facts.shard_ranks and any(group.axis == "dp_replicate" for group in facts.groups):
+        if facts.shard_ranks and any(group.axis == "dp_replicate" and group.ranks[1:] for group in facts.groups):
             settings["shard_gpus"] = facts.shard_ranks
     return settings
 
