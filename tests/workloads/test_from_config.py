@@ -18,7 +18,7 @@ WHISPER = {"model_type": "whisper", "d_model": 384, "encoder_layers": 2, "decode
 LLAVA = {
     "model_type": "llava",
     "text_config": {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2},
-    "vision_config": {"model_type": "clip_vision_model", "num_hidden_layers": 2},
+    "vision_config": {"model_type": "siglip_vision_model", "num_hidden_layers": 2},
 }
 EXPERTS = {
     "model_type": "phimoe", "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 1000,

@@ -163,7 +163,7 @@ VISION = {
 
 
 def wrapped(kind):
-    outer = {"model_type": kind, "mm_tokens_per_image": 16, "projection_hidden_size": 64}
+    outer = {"model_type": kind, "mm_tokens_per_image": 16, "projection_hidden_size": 64, "projection_dim": 128}
     return outer | {"text_config": small(WRAPPERS[kind].text), "vision_config": VISION}
 
 

@@ -169,6 +169,10 @@ class Scan:
     def rules(self, split: Settings) -> Rules:
         ways = split.tp * split.cp
         yield self.heads % ways, f"tp x cp ({ways}) must divide the {self.heads} heads of the scans of {{name}}"
+        yield (
+            max(self.groups, split.tp) % min(self.groups, split.tp),
+            f"tp: {split.tp} must divide, or be a multiple of, the {self.groups} groups of the scans of {{name}}",
+        )
 
 
 @dataclass(frozen=True)

@@ -47,13 +47,22 @@ def _patches(keys: Keys) -> int:
     return (keys.size("image_size", "hidden", USUAL_IMAGE) // keys.size("patch_size", "heads")) ** 2
 
 
-def _gemma3(outer: Keys, keys: Keys, text: int) -> Tower:
-    """SigLIP, whose patches are averaged down to a fixed number of tokens."""
+def _siglip(outer: Keys, keys: Keys, text: int) -> Tower:
+    """Gemma 3 averages the patches down to a fixed number of tokens, and PaliGemma projects each with a bias."""
     hidden, layer = keys.hidden, classic_layer(keys, rotary=False)
     pooling_head = layer.mixer.parameters(hidden) + layer.mlp.parameters(hidden) + 3 * hidden
-    vectors = (_patches(keys) + 4) * hidden + keys.flag("vision_use_head") * pooling_head
+    vectors = (_patches(keys) + 3) * hidden + keys.flag("vision_use_head") * pooling_head
+    if "projection_dim" in outer:
+        outputs = outer.size("projection_dim", "hidden")
+        return _tower(keys, layer, [(hidden, outputs)], vectors + outputs)
     merged = max(1, _patches(keys) // outer.size("mm_tokens_per_image", "sequence", 256))
-    return _tower(keys, layer, [(hidden, text)], vectors, merged)
+    return _tower(keys, layer, [(hidden, text)], vectors + hidden, merged)
+
+
+def _clip(outer: Keys, keys: Keys, text: int) -> Tower:
+    outer.only("vision_feature_layer", -1, -2)
+    vectors = (_patches(keys) + 6) * keys.hidden + 2 * text * outer.flag("multimodal_projector_bias")
+    return _tower(keys, classic_layer(keys, rotary=False), [(keys.hidden, text), (text, text)], vectors)
 
 
 def _gemma4(outer: Keys, keys: Keys, text: int) -> Tower:
@@ -152,7 +161,9 @@ class Wrapper(NamedTuple):
 
 
 WRAPPERS = {
-    "gemma3": Wrapper("gemma3_text", _Part("siglip_vision_model", _gemma3)),
+    "gemma3": Wrapper("gemma3_text", _Part("siglip_vision_model", _siglip)),
+    "paligemma": Wrapper("gemma", _Part("siglip_vision_model", _siglip), any_text=True),
+    "llava": Wrapper("llama", _Part("clip_vision_model", _clip), any_text=True),
     "gemma4": Wrapper("gemma4_text", _Part("gemma4_vision", _gemma4), _Part("gemma4_audio", _gemma4_audio)),
     "gemma4_unified": Wrapper(
         "gemma4_unified_text",
@@ -176,6 +187,8 @@ def read_wrapper(outer: Keys, *, text_only: bool) -> Architecture:
     is_flat = outer.kind == "qwen2_5_vl"  # its first files have the language model's keys at the top
     if data is None:
         data = outer.given if is_flat else {}
+    if outer.kind == "paligemma" and isinstance(data, dict):  # it looks both ways only within the prompt
+        data = data | {"use_bidirectional_attention": None}
     kind = type_of(data, wrapper.text) if wrapper.any_text and isinstance(data, dict) else wrapper.text
     if kind not in MODEL_TYPES:
         raise NotMapped(f"text_config.model_type is {shown(kind)}")
@@ -185,8 +198,12 @@ def read_wrapper(outer: Keys, *, text_only: bool) -> Architecture:
     towers = []
     for place, part in (("vision_config", wrapper.vision), ("audio_config", wrapper.audio)):
         if part and not (wrapper.audio and outer.get(place) is None):
-            towers.append(part.read(outer, Keys(part.kind, outer.get(place) or {}, place), model.hidden))
+            keys = Keys(part.kind, outer.get(place) or {}, place)
+            if (other := type_of(keys.given)).endswith("vision_model") and other != part.kind:
+                raise NotMapped(f"{place}.model_type is {shown(other)}")
+            towers.append(part.read(outer, keys, model.hidden))
     tied = outer.flag("tie_word_embeddings") or (is_flat and bool(data.get("tie_word_embeddings")))
+    tied = tied or (outer.kind == "llava" and model.tied_embeddings)
     return replace(
         model, towers=tuple(towers), tied_embeddings=model.tied_embeddings if kind == "llama4_text" else tied
     )

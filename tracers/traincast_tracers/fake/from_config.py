@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from traincast_tracers.errors import UsageError, describe
+from traincast_tracers.errors import UsageError
 from traincast_tracers.fake.context import FakeTracer, own_loss
 from traincast_tracers.patches import Patches
 
@@ -86,12 +86,14 @@ def _inputs(model: Any, batch: int, request: dict[str, Any]) -> tuple[dict[str, 
     usual = USUAL_DECODER_SEQUENCE if writes else USUAL_SEQUENCE if main == "input_ids" else SOUND_LABELS
     length = request.get("sequence") or min(usual, longest if longest > 0 else usual)
     words = torch.full((batch, length), min(100, _first(text, "vocab_size", default=101) - 1))
+    if isinstance(end := getattr(text, "eos_token_id", None), int) and "Classification" in name:
+        words[:, -1] = end  # an encoder-decoder classifies from there
     pairs = "return_loss" in accepted  # it matches texts with images
     inputs, sample = {}, []
     if main == "input_ids" or writes or pairs:
         inputs["input_ids"], sample = words, [f"{length:,} tokens"]
     if main == "pixel_values" or pairs:
-        vision = getattr(config, "vision_config", config)
+        vision = _first(config, "vision_config", "encoder", default=config)
         side = request.get("image_size") or _first(vision, "image_size", default=USUAL_IMAGE)
         sides = tuple(side) if isinstance(side, list | tuple) else (side, side)
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
@@ -171,7 +173,7 @@ def main() -> None:
     try:
         print(json.dumps(record(sys.argv[1], json.load(sys.stdin))))
     except Exception as error:
-        sys.exit(str(error) if isinstance(error, UsageError) else describe(error))
+        sys.exit(str(error) if isinstance(error, UsageError) else " ".join(f"{type(error).__name__}: {error}".split()))
 
 
 if __name__ == "__main__":
