@@ -156,7 +156,7 @@ def _gemma4(keys: Keys) -> Architecture:
 
 def _gemma4_layer(keys: Keys, at: int, kind: str) -> Keys:
     """Return the keys with one layer's own values, which newer files list and older ones give for all full layers."""
-    own = {}
+    own: dict[str, Any] = {}
     if "per_layer_config" in keys:
         listed = keys.get("per_layer_config") or {}
         if not isinstance(listed, dict) or not all(isinstance(one, dict) for one in listed.values()):

@@ -57,7 +57,9 @@ class Published:
 
 def _model(kind: str, *shape: int, vision: dict[str, Any] | None = None, audio: bool = False, **text: Any) -> Published:
     """`shape` is the layers, hidden size, heads, key-value heads and MLP's width."""
-    towers = ({} if vision is None else {"vision_config": vision}) | ({"audio_config": {}} if audio else {})
+    towers: dict[str, Any] = ({} if vision is None else {"vision_config": vision}) | (
+        {"audio_config": {}} if audio else {}
+    )
     return Published(kind, dict(zip(_SHAPE, shape, strict=False)) | text, towers)
 
 

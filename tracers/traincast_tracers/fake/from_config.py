@@ -89,7 +89,8 @@ def _inputs(model: Any, batch: int, request: dict[str, Any]) -> tuple[dict[str, 
     if isinstance(end := getattr(text, "eos_token_id", None), int) and "Classification" in name:
         words[:, -1] = end  # an encoder-decoder classifies from there
     pairs = "return_loss" in accepted  # it matches texts with images
-    inputs, sample = {}, []
+    inputs: dict[str, Any] = {}
+    sample = []
     if main == "input_ids" or writes or pairs:
         inputs["input_ids"], sample = words, [f"{length:,} tokens"]
     if main == "pixel_values" or pairs:
