@@ -263,7 +263,10 @@ class FakeTensors(TorchDispatchMode):
         return self._pretend(func, args, kwargs)
 
     def _for_real(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
-        result = func(*args, **kwargs)
+        if schema_of(func).name == "histc" and not args[0].is_floating_point():  # only CUDA counts whole numbers
+            result = func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        else:
+            result = func(*args, **kwargs)
         router = next(filter(None, (_mark(each, "_router") for each in inputs)), None) if self.modules else None
         for tensor in tensors_in(result):
             _set_mark(tensor, "_blank", "empty" in schema_of(func).name)
