@@ -131,6 +131,12 @@ def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     return value
 
 
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if schema_of(func).name == "_grouped_mm" and args[0].dtype == torch.float32:  # CUDA takes it; the meta kernel won't
+        return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).float()
+    return func(*args, **kwargs)
+
+
 class FakeTensors(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -323,7 +329,7 @@ class FakeTensors(TorchDispatchMode):
                 named["generator"] = None
             if "device" in schema_of(func).arguments:
                 named["device"] = "meta"
-            self._shapes[key] = _mapped(func(*positional, **named), Tensor, Layout.of)
+            self._shapes[key] = _mapped(_on_meta(func, positional, named), Tensor, Layout.of)
         return self._shapes[key]
 
     def _written(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
