@@ -9,8 +9,9 @@ import traincast
 from traincast.engine.scale_factors import NOMINAL
 from traincast.errors import InputError
 from traincast.files.document import Document
-from traincast.studies.plan.bound import StepBounds
-from traincast.studies.plan.search import sample_s, search
+from traincast.strategies.build import memory_of
+from traincast.studies.plan.bound import Bounds, Trial
+from traincast.studies.plan.search import NOT_WORTH, fits_safely, refusal_of, sample_s, search
 from traincast.studies.plan.space import AXES, Space
 from traincast.studies.sizes import requests_of
 from traincast.studies.sweeps.choices import with_choices
@@ -53,24 +54,24 @@ def request_of(model, topology, nodes, **keys):
 )
 def test_the_search_equals_brute_force_and_its_bounds_hold(config, model, topology, keys):
     request = request_of(model if isinstance(model, str) else config(model), topology, 2, **SMALL | keys)
-    families, bounds, tried = {}, StepBounds(), 0
-    for layout in Space(request.case).layouts():
+    families, space, bounds, tried = {}, Space(request.case), Bounds(request.case, NOMINAL), 0
+    for layout in space.layouts():
         case = with_choices(request.case, layout)
         try:
-            if case.fits(job := case.job()) is False:
+            if refusal_of(case, layout) or not fits_safely(case):
                 continue
         except InputError:
             continue
         seconds, tried = sample_s(case), tried + 1
-        least = [bound(job, NOMINAL) / job.samples for bound in (bounds.of_split, bounds.of_pipeline, bounds.of_job)]
-        assert least[0] <= least[1] * (1 + 1e-9)
-        assert least[1] <= least[2] <= seconds * (1 + 1e-9), layout
+        trial = Trial(layout, case.config, case.config.batch)
+        assert bounds.sample_s(trial) <= seconds * (1 + NOT_WORTH), layout
+        assert not case.architecture or bounds.memory(trial) <= memory_of(case.job()).high, layout
         family = tuple(layout[axis] for axis in AXES if axis in layout) or repr(layout)
         families[family] = min(families.get(family, math.inf), seconds)
     for at_once in (1, 3):
         found = search(request.case, top=3, at_once=at_once)
         times = [sample_s(with_choices(request.case, one)) for one in found.best]
-        assert times == pytest.approx(sorted(families.values())[:3], rel=1e-9)
+        assert times == pytest.approx(sorted(families.values())[:3], rel=NOT_WORTH)
     assert search(request.case).simulated < tried
 
 

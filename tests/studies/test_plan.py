@@ -73,7 +73,7 @@ def test_a_plan_without_prices_is_refused(study):
 
 
 def test_each_size_gets_the_layout_that_the_plan_command_finds(study):
-    keys = {"global_batch": 16, "sequence": 2048, "tokens": "10B", "node.price_per_hour": 20}
+    keys = {"global_batch": 16, "sequence": 2048, "tokens": "10B", "node.price_per_hour": 20, "framework": "megatron"}
     table = study(study="plan", workloads="gpt-1.3b", topology="dgx-a100", max_nodes=3, **keys).table
     assert table["nodes"].tolist() == [1, 2, 3]
     for row in table.to_dict("records"):
@@ -151,7 +151,7 @@ def test_the_walk_through_runs(tmp_path, monkeypatch):
     assert "--measured run.csv" in fitted and "Warning" not in fitted
     assert re.match(r"Run llama-3-8b on 2 x dgx-h100 with .* tokens/s .* Training takes .* d .* USD", plan)
     assert "--global-batch-size 64" in plan
-    assert "config.parallelism.tensor_parallel_degree" in plan
+    assert "--num-layers 32" in (tmp_path / "out/llama/launch/launch.sh").read_text()
     assert "tokens/s" in predict
     assert run.startswith("Rent 2 x dgx-h100 with")
     assert "storage of 5 GB/s." in run

@@ -197,6 +197,7 @@ def _held_to_peak(device: Device, precision: Precision, whole_chip_s: float, flo
     return _longest(whole_chip_s, flops / (device.peak_flops(precision) * device.clock_share), power=_PEAK_SHARPNESS)
 
 
+@lru_cache(maxsize=8192)  # the layouts of a search have few distinct products
 def matmul_s(
     device: Device, precision: Precision, m: int, k: int, n: int, batch: int = 1, slowdown: float = 1.0
 ) -> float:

@@ -6,8 +6,6 @@ import re
 import warnings
 from pathlib import Path
 
-import chardet
-
 from traincast.errors import InputError, InputWarning
 from traincast.units import MIB, format_bytes
 
@@ -57,14 +55,22 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _encoding(content: bytes, limit: int) -> str | None:
+    visible = content.translate(None, b"\x1a\x1b")  # chardet takes an end-of-file mark or colour codes for binary
+    if visible.isascii() and visible.translate(None, b"\t\n\r").decode().isprintable():
+        return "ascii"
+    import chardet  # it takes a tenth of a short command's time to load and run
+
+    return chardet.detect(visible, include_encodings=_ENCODINGS, max_bytes=limit)["encoding"]
+
+
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """Return a file's text with plain newlines and spaces, and without a byte-order mark or colour codes.
 
     It warns when a code page had to be guessed, since a few letters can fit more than one.
     """
     content = read_bytes(path, limit)
-    visible = content.translate(None, b"\x1a\x1b")  # chardet takes an end-of-file mark or colour codes for binary
-    encoding = chardet.detect(visible, include_encodings=_ENCODINGS, max_bytes=limit)["encoding"]
+    encoding = _encoding(content, limit)
     if not encoding or "\0" in (text := content.decode(encoding, errors="replace")):
         raise InputError(f"{path}: not a text file; save it as UTF-8")
     if not text.isascii() and not encoding.lower().startswith("utf"):

@@ -86,6 +86,7 @@ def host_shortfall(job: Job) -> float:
     return max(0.0, host_memory_of(job) - installed) if installed else 0.0
 
 
+@lru_cache(maxsize=8)
 def stage_memories(job: Job) -> list[Memory]:
     if job.parts:
         own = {part: stage_memories(part) for part in job.parts}

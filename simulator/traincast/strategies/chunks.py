@@ -1,8 +1,9 @@
 """A model cut into the chunks that pipeline stages hold. Without a pipeline, the whole model is one chunk."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from traincast.config.resolve import JobConfig
 from traincast.errors import InputError
 from traincast.strategies.timeline import timeline_of
 from traincast.workloads.workload import Block, Gradient, Workload
+
+_TIE = 1 + 1e-9  # two cuts within this factor are as near, whatever the rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,20 +46,30 @@ def chunks_of(
 
 def cuts_of(workload: Workload, count: int, layout: JobConfig, speeds: Sequence[float] | None = None) -> list[int]:
     """Return the first block of each chunk after the first. With `speeds`, each chunk's work is in proportion."""
+    block_s: list[float] = []
+    if layout.balance_stages or speeds is not None:
+        clock = timeline_of(workload).device_s
+        block_s = [sum(clock[end] - clock[at] for at, end in (one.forward, one.backward)) for one in workload.blocks]
+    return cuts_among(workload.name, [block.is_layer for block in workload.blocks], block_s, count, layout, speeds)
+
+
+def cuts_among(
+    name: str,
+    is_layer: Sequence[bool],
+    block_s: Iterable[float],
+    count: int,
+    layout: JobConfig,
+    speeds: Sequence[float] | None = None,
+) -> list[int]:
+    """Return the same for any blocks. A chunk may start at a layer, and if need be at the embedding and the head."""
     by_time = layout.balance_stages or speeds is not None
-    slots = _slots(workload, count, layout.embedding_slots or by_time)
-    return _by_time(workload, slots, speeds or [1.0] * count) if by_time else _by_count(slots, count)
-
-
-def _slots(workload: Workload, count: int, with_ends: bool) -> list[int]:
-    """Return the blocks at which a chunk may start: the layers, and if need be the embedding and the head."""
-    slots = [at for at, block in enumerate(workload.blocks) if block.is_layer]
+    slots = [at for at, layer in enumerate(is_layer) if layer]
     layers = len(slots)
-    if slots and (with_ends or count > layers):
-        slots = sorted({0, *slots, min(slots[-1] + 1, len(workload.blocks) - 1)})
+    if slots and (layout.embedding_slots or by_time or count > layers):
+        slots = sorted({0, *slots, min(slots[-1] + 1, len(is_layer) - 1)})
     if len(slots) < count:
-        raise InputError(f"pp x virtual_stages is {count}, more than the {layers} layers of {workload.name}")
-    return slots
+        raise InputError(f"pp x virtual_stages is {count}, more than the {layers} layers of {name}")
+    return _by_time(block_s, slots, speeds or [1.0] * count) if by_time else _by_count(slots, count)
 
 
 def _by_count(slots: list[int], count: int) -> list[int]:
@@ -72,15 +85,16 @@ def _by_count(slots: list[int], count: int) -> list[int]:
     return [slots[at] for at in np.cumsum(sizes[:-1])]
 
 
-def _by_time(workload: Workload, slots: list[int], speeds: Sequence[float]) -> list[int]:
+def _by_time(block_s: Iterable[float], slots: list[int], speeds: Sequence[float]) -> list[int]:
     """Return the same. From the last chunk back, each comes as near as it can to its share of what is left."""
-    clock = timeline_of(workload).device_s
-    block_s = [sum(clock[end] - clock[start] for start, end in (one.forward, one.backward)) for one in workload.blocks]
-    before_s = np.cumsum([0.0, *block_s])[[*slots, len(block_s)]]
+    clock, shares = [0.0, *accumulate(block_s)], [0.0, *accumulate(speeds)]
+    before_s = [clock[at] for at in (*slots, -1)]
     cuts, end = [], len(slots)
     for earlier in range(len(speeds) - 1, 0, -1):
-        left_s = before_s[end] * sum(speeds[:earlier]) / sum(speeds[: earlier + 1])
-        end = earlier + int(np.abs(before_s[earlier:end] - left_s).argmin())
+        left_s = before_s[end] * shares[earlier] / shares[earlier + 1]
+        end = bisect_left(before_s, left_s, earlier, end - 1)
+        if end > earlier and left_s - before_s[end - 1] <= (before_s[end] - left_s) * _TIE:
+            end -= 1
         cuts.append(slots[end])
     return cuts[::-1]
 

@@ -1,146 +1,244 @@
-"""A lower bound on a job's step, which tells a search what it need not simulate.
+"""Lower bounds on a layout's step and memory, from its sketch. They tell a search what it need not build.
 
-It counts the passes' kernels and their launches, the filling and draining of a pipeline, and the exchanges of a split
-or sharded model as if each had the links to itself. All that it leaves out (sends between stages, the last gradients'
-traffic, the optimiser, contention, jitter) can only lengthen a step.
+The step counts the passes' kernels and their launches, the filling and draining of a pipeline, and exchanges as if each
+had the links to itself. All that it leaves out (sends between stages, the optimiser, contention, jitter) can only
+lengthen a step. Memory counts the state and the saved activations of the first and the last stage, and no buffers.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache
+from collections import Counter
+from collections.abc import Hashable
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from traincast.collectives.transfer import Transfer
+from traincast.collectives.mesh import Stride
 from traincast.config.resolve import JobConfig
-from traincast.devices.op import Axis, Operation
+from traincast.config.settings import ABOUT
+from traincast.devices.op import Operation
 from traincast.engine.scale_factors import ScaleFactors
-from traincast.engine.simulate import transfer_s
-from traincast.network.traffic import Floats
-from traincast.strategies.build import bookkeeping_of, strategy_of
-from traincast.strategies.fsdp_units import units_of
+from traincast.predict.case import Case
+from traincast.strategies.chunks import cuts_among
 from traincast.strategies.job import Job
-from traincast.workloads.workload import Exchange, Workload
+from traincast.strategies.long_pipelines import passes_of
+from traincast.strategies.memory import Memory
+from traincast.strategies.schedules.schedule import Pipeline
+from traincast.strategies.schedules.table import SCHEDULES
+from traincast.studies.plan.sketch import Sketch, alone_s
+from traincast.studies.sweeps.choices import Choices, with_choices
 
-_Collective = tuple[Axis, Operation, int]
+# A sample may take this share of its time in a larger micro-batch, whose products' tiles fill the GPU less evenly.
+TILING = 0.98
 
-
-@dataclass(frozen=True)
-class _BlockTimes:
-    """A row for each block; columns for forward, backward, and the weights' gradients where they are put off."""
-
-    device_s: Floats  # with its waits for exchanges
-    host_s: Floats
-
-
-class _Model:
-    """One way to split the model. Its blocks' times are kept for each speed of its exchanges."""
-
-    def __init__(self, workload: Workload) -> None:
-        self.workload = workload
-        self.issued: dict[int, list[Exchange]] = defaultdict(list)
-        for exchange in workload.exchanges:
-            self.issued[exchange.issued_after].append(exchange)
-        self.collectives = list({(one.axis, one.operation, one.bytes): None for one in workload.exchanges})
-        self.known: dict[object, _BlockTimes] = {}
-
-    def times(self, job: Job, scale: float, seconds: Mapping[_Collective, float]) -> _BlockTimes:
-        split, ops = job.config.splits_backward, self.workload.ops
-        if (key := (split, scale, *seconds.values())) not in self.known:
-            spans = [(one.forward, one.backward, one.weight_ops * split) for one in self.workload.blocks]
-            alike: dict[object, list[tuple[float, float]]] = {}
-            rows = []
-            for forward, (start, end), late in spans or [(job.chunks[0].forward, job.chunks[0].backward, 0)]:
-                # A counted model's like layers share their operations.
-                kind = (id(ops[forward[0]]), id(ops[end - 1]), end - start) if self.workload.model else start
-                if kind not in alike:
-                    ranges = forward, (start, end - late), (end - late, end)
-                    alike[kind] = [self._pass_s(*span, scale, seconds) for span in ranges]
-                rows.append(alike[kind])
-            self.known[key] = _BlockTimes(*np.array(rows).transpose(2, 0, 1))
-        return self.known[key]
-
-    def _pass_s(self, start: int, end: int, scale: float, seconds: Mapping[_Collective, float]) -> tuple[float, float]:
-        ops, now_s, arrivals = self.workload.ops, 0.0, dict[int, float]()
-        for at in range(start, end):
-            now_s = max(now_s, arrivals.get(at, 0.0)) + ops[at].seconds * scale
-            for one in self.issued.get(at, ()):
-                arrived_s = now_s + seconds[one.axis, one.operation, one.bytes]
-                arrivals[one.awaited_before] = max(arrivals.get(one.awaited_before, 0.0), arrived_s)
-        return max(now_s, arrivals.get(end, 0.0)), sum(op.launch_s for op in ops[start:end]) * scale
+_SKETCHED = ("tp", "cp", "ep", "ep_dispatch", "cp_method", "loss", "cuda_graphs")
+_CUT = ("schedule", "virtual_stages", "embedding_slots", "balance_stages")
+_SHARED = ("tp", "cp", "ep", "pp", "strategy", "zero_stage", "shard_gpus")
+_NO_PIPELINE = {key: None for key, about in ABOUT.items() if about.topic == "Pipelines"} | {
+    "global_batch": None,
+    "accumulation": 1,
+    "recompute_share": None,
+    "offload": None,
+}
 
 
-class StepBounds:
-    """Three bounds, each at least as high as the one before, for jobs on one allocation."""
+class Trial(NamedTuple):
+    """A layout, as far as it is decided. Resolving each would take longer than bounding it."""
 
-    def __init__(self) -> None:
-        self._models: dict[int, _Model] = {}  # each holds its workload, so the id stays that workload's
-        self._alone_s = cache(lambda transfer, scales: transfer_s(transfer, scales=scales)[0])
+    choices: Choices
+    split: JobConfig  # with only the mesh, the kernels and the micro-batch chosen
+    sketched: int | None  # the micro-batch from whose sketch its figures are scaled: its own, or a larger one
+    is_cut: bool = True  # into chunks; until then its stages are taken to be equal
 
-    def of_split(self, job: Job, scales: ScaleFactors) -> float:
-        """It holds for any schedule and strategy, and any further recomputation."""
-        times, (stages, _, microbatches) = self._times(job, scales), job.pipeline
-        return float(max(times.device_s.sum(), times.host_s.sum())) * microbatches / stages
+    def value(self, key: str) -> Any:
+        return self.choices[key] if key in self.choices else getattr(self.split, key)
 
-    def of_pipeline(self, job: Job, scales: ScaleFactors) -> float:
-        """It holds for any strategy, and any further recomputation."""
-        stages, _, microbatches = job.pipeline
-        if stages == 1:
-            return self.of_split(job, scales)
-        times = self._times(job, scales)
-        firsts = np.cumsum([0, *(len(chunk.blocks) for chunk in job.chunks[:-1])])
-        passes = np.maximum(np.add.reduceat(times.device_s, firsts), np.add.reduceat(times.host_s, firsts))
-        work_s = microbatches * np.bincount([chunk.stage for chunk in job.chunks], passes.sum(axis=1))
-        if not job.schedule.flushes:
-            return float(work_s.max())
+    def adding(self, choices: Choices) -> "Trial":
+        return Trial({**self.choices, **choices}, self.split, self.sketched, self.is_cut)
+
+    def chosen(self, keys: tuple[str, ...]) -> tuple[Any, ...]:
+        return tuple(map(self.choices.get, keys))
+
+
+class Sharing(NamedTuple):
+    """How long a stage's data-parallel collectives take, each alone; and the share of the state that a GPU keeps."""
+
+    config: JobConfig
+    gather_s: float = 0.0
+    regather_s: float = 0.0
+    reduce_s: float = 0.0
+    replicas_s: float = 0.0  # the all-reduce among copies of the same shard
+    share: float = 1.0
+
+    @property
+    def stage(self) -> int:
+        return self.config.zero_stage if self.config.strategy == "fsdp" else 0
+
+    @property
+    def once_s(self) -> float:
+        return self.gather_s + self.reduce_s + self.replicas_s
+
+
+class _Stage(NamedTuple):
+    trained: float
+    frozen: float
+    saved: float  # by the passes that wait for backward
+    working: float
+
+
+class Outline(NamedTuple):
+    """A sketch cut into a pipeline's chunks, for all the micro-batches of a step. Sizes are at the sketch's batch."""
+
+    sketch: Sketch
+    step_s: float
+    stages: tuple[_Stage, ...]  # the first and the last
+
+
+class Bounds:
+    """For the layouts of one case. Methods raise InputError if the model or the GPUs cannot be split so."""
+
+    def __init__(self, case: Case, scales: ScaleFactors) -> None:
+        self.case, self.scales = case, scales
+        self._sketches: dict[Hashable, Sketch] = {}
+        self._outlines: dict[Hashable, Outline] = {}
+        self._sharings: dict[Hashable, Sharing] = {}
+        # FSDP casts no weights, so it takes the least time and activations.
+        shards = case.architecture and "strategy" not in case.settings.stated
+        self._unpiped = case.changed(**_NO_PIPELINE, **({"strategy": "fsdp"} if shards else {}))
+
+    def sketch(self, choices: Choices, batch: int | None, recompute: str = "none") -> Sketch:
+        if (key := (batch, recompute, *map(choices.get, _SKETCHED))) not in self._sketches:
+            own = {key: choices[key] for key in _SKETCHED if key in choices}
+            case = self._unpiped.changed(**own, batch=batch, recompute=recompute if self.case.architecture else None)
+            self._sketches[key] = Sketch(case, self.scales)
+        return self._sketches[key]
+
+    def outline(self, trial: Trial, recompute: str = "none") -> Outline:
+        sketch, split = self.sketch(trial.choices, trial.sketched, recompute), trial.split
+        if (key := (sketch, split.pp, split.accumulation, trial.is_cut, *trial.chosen(_CUT))) not in self._outlines:
+            if split.pp == 1 or not trial.is_cut:
+                self._outlines[key] = _even_outline(sketch, split)
+            else:
+                self._outlines[key] = _outline(sketch, split.changed(**{key: trial.value(key) for key in _CUT}))
+        return self._outlines[key]
+
+    def sharing(self, trial: Trial) -> Sharing:
+        if (key := trial.chosen(_SHARED)) not in self._sharings:
+            sketch, config = self.sketch(trial.choices, trial.sketched), with_choices(self.case, trial.choices).config
+            job = Job(sketch.workload, config, sketch.job.allocation)
+            known = config.strategy in ("ddp", "fsdp") and job.mesh.stride("dp").size > 1
+            self._sharings[key] = _sharing(sketch, job, self.scales) if known else Sharing(config)
+        return self._sharings[key]
+
+    def _mix(self, trial: Trial) -> list[tuple[Outline, float]]:
+        """Return the outlines of a layout's layers, and the share of each. Some layers may be recomputed."""
+        if (recompute := trial.value("recompute")) != "full" or (share := trial.value("recompute_share")) == 1:
+            return [(self.outline(trial, recompute), 1.0)]
+        return [(self.outline(trial), 1 - share), (self.outline(trial, "full"), share)]
+
+    def sample_s(self, trial: Trial, *, with_traffic: bool = True) -> float:
+        """Return no more than the step takes, over its samples."""
+        mix, split = self._mix(trial), trial.split
+        sketch, passes = mix[0][0].sketch, split.accumulation
+        batch = split.batch or sketch.batch
+        scale = 1.0 if batch == sketch.batch else TILING * batch / sketch.batch
+        step_s = scale * sum(outline.step_s * part for outline, part in mix)
+        if with_traffic and split.pp > 1:  # the stage that holds most of the weights has at least the mean
+            step_s = max(step_s, (sharing := self.sharing(trial)).gather_s + sharing.reduce_s)
+        elif with_traffic:
+            forward_s, backward_s = (scale * sum(one.sketch.both_s[at] * part for one, part in mix) for at in (0, 1))
+            step_s = max(step_s, _with_traffic_s(forward_s, backward_s, passes, self.sharing(trial)))
+        return step_s * split.pp / (sketch.job.mesh.dp * passes * batch)
+
+    def memory(self, trial: Trial) -> float:
+        """Return no more than the high end of what the fullest GPU needs."""
+        mix, sharing, offload = self._mix(trial), self.sharing(trial), trial.value("offload")
+        sketch, stage, share = mix[0][0].sketch, sharing.stage, sharing.share
+        weights = share if stage == 3 or (stage == 2 and not trial.split.trainer.deepspeed) else 1.0
+        gradients, optimizer = sketch.gradient_ratio * (share if stage > 1 else 1.0), sketch.optimizer_ratio * share
+        if offload in ("optimizer", "parameters"):
+            optimizer, gradients, weights = 0.0, gradients * (stage < 2), weights * (offload == "optimizer")
+        keeps_gradients = trial.split.accumulation > 1 or trial.split.flat_buffers
+        scale, most = (trial.split.batch or sketch.batch) / sketch.batch, (0.0, 0.0, 0.0, 0.0)
+        for at, own in enumerate(mix[0][0].stages):
+            saved = 0.0 if offload == "activations" else sum(one.stages[at].saved * part for one, part in mix)
+            passing = scale * (saved + min(own.working, mix[-1][0].stages[at].working))
+            held = own.trained * gradients
+            passing = held + passing if keeps_gradients else max(held, passing)
+            most = max(most, ((own.trained + own.frozen) * weights, 0.0, own.trained * optimizer, passing), key=sum)
+        return Memory(*most).high
+
+
+def _with_traffic_s(forward_s: float, backward_s: float, passes: int, sharing: Sharing) -> float:
+    """Each pass takes as long as its compute, or as the collectives that it waits for."""
+    config, stage = sharing.config, sharing.stage
+    gathers = passes if stage == 3 or (config.gather_in_forward and config.gather_each_pass) else 1
+    reduces = passes if stage and config.reduce_each_pass else 1
+    again_s = sharing.regather_s * (stage == 3)
+    forwards_s = gathers * max(forward_s, sharing.gather_s) + (passes - gathers) * forward_s
+    earlier_s = (reduces - 1) * max(backward_s, again_s + sharing.reduce_s)
+    earlier_s += (passes - reduces) * max(backward_s, again_s)
+    return forwards_s + earlier_s + max(backward_s, again_s + sharing.reduce_s, sharing.replicas_s)
+
+
+def _even_outline(sketch: Sketch, split: JobConfig) -> Outline:
+    """However a pipeline is cut, its mean stage holds the activations of half as many micro-batches as stages."""
+    stages, microbatches, step_s = split.pp, split.accumulation, sketch.pass_s * split.accumulation / split.pp
+    if not sketch.workload.blocks:
+        return Outline(sketch, step_s, ())
+    trained, frozen, saved, _ = (sketch.bytes.sum(axis=0) / stages).tolist()
+    if stages == 1:
+        return Outline(sketch, step_s, (_Stage(trained, frozen, saved, sketch.bytes[-1, 3]),))
+    saved = sketch.bytes[:-1, 2].sum() / stages * min(microbatches, stages / 2)
+    return Outline(sketch, step_s, (_Stage(trained, frozen, saved, 0.0),))
+
+
+def _outline(sketch: Sketch, config: JobConfig) -> Outline:
+    stages, virtual, microbatches = pipeline = Pipeline(config.pp, config.virtual_stages, config.accumulation)
+    schedule = SCHEDULES[config.schedule]
+    owners = np.array([schedule.stage_of(chunk, stages) for chunk in range(stages * virtual)])
+    firsts = [0, *cuts_among(sketch.workload.name, sketch.is_layer, sketch.kernel_s.sum(axis=1), len(owners), config)]
+    passes = np.maximum(np.add.reduceat(sketch.device_s, firsts), np.add.reduceat(sketch.host_s, firsts))
+    work_s = microbatches * np.bincount(owners, passes.sum(axis=1))
+    if schedule.flushes:
         # Stage s holds chunk s. It starts after the chunks before it have run forward, and they end after it.
-        around = passes[: stages - 1, : 1 if job.config.splits_backward else 2].sum(axis=1)
-        return float((work_s + np.cumsum([0.0, *around])).max())
-
-    def of_job(self, job: Job, scales: ScaleFactors) -> float:
-        bookkeeping = bookkeeping_of(job, strategy_of(job)) * scales.bookkeeping
-        stretched, settings = replace(scales, compute=scales.compute * (1 + bookkeeping)), job.config
-        bound_s = self.of_pipeline(job, stretched)
-        each_pass = settings.strategy == "fsdp" and settings.zero_stage > 1 and settings.reduce_each_pass
-        if not each_pass or job.pipeline.stages > 1 or job.mesh.stride("dp").size == 1:
-            return bound_s
-        forward_s, backward_s, _ = self._times(job, stretched).device_s.sum(axis=0).tolist()
-        gathers_s, later_s = self._sharding_s(job, settings, scales)
-        pass_s = max(forward_s, gathers_s) + max(backward_s, later_s)
-        return max(bound_s, float(pass_s) * job.pipeline.microbatches)
-
-    def _sharding_s(self, job: Job, settings: JobConfig, scales: ScaleFactors) -> tuple[float, float]:
-        """Return how long forward gathers the weights for, and how long backward gathers and reduces for."""
-        groups = {axis: shards for axis, (shards, _) in job.shard_groups.items()}
-
-        @cache
-        def seconds(axis: Axis, operation: Operation, size: float) -> float:
-            return self._alone_s(job.communicator(groups[axis], 0).collective(operation, size), scales) if size else 0.0
-
-        gathers_s = later_s = 0.0
-        for unit in units_of(job.workload, job.chunks[0], settings):
-            for axis, size in unit.reduced_bytes(settings).items():
-                later_s += seconds(axis, "reduce-scatter", size)
-                if settings.zero_stage == 3:
-                    frozen = unit.frozen_bytes if axis == "dp" else 0.0
-                    gathers_s += seconds(axis, "all-gather", unit.weights[axis] + frozen)
-                    later_s += seconds(axis, "all-gather", (unit.weights[axis] + frozen) * unit.regathered_share)
-        return gathers_s, later_s
-
-    def _times(self, job: Job, scales: ScaleFactors) -> _BlockTimes:
-        if not (model := self._models.get(id(job.workload))):
-            model = self._models[id(job.workload)] = _Model(job.workload)
-        seconds = {}
-        for axis, operation, size in model.collectives:
-            transfer = job.communicator(job.mesh.stride(axis), 0).collective(operation, size)
-            alike = _alike_on_all_stages(job, transfer)
-            seconds[axis, operation, size] = self._alone_s(transfer, replace(scales, compute=1.0)) if alike else 0.0
-        return model.times(job, scales.compute, seconds)
+        around = passes[: stages - 1, : 1 if config.splits_backward else 2].sum(axis=1)
+        work_s += np.cumsum([0.0, *around])
+    sizes = np.add.reduceat(sketch.bytes, firsts)
+    ends = []
+    for stage, working in ((0, 0.0), (int(owners[-1]), sketch.bytes[-1, 3])):
+        trained, frozen, saved, _ = sizes[owners == stage].sum(axis=0).tolist()
+        if not working:  # the first stage runs forward for longest before any backward pass
+            few = min(microbatches, 2 * stages) if virtual == 1 or microbatches % stages == 0 else microbatches
+            order = passes_of(schedule, pipeline._replace(microbatches=few), stage)
+            held = Counter(one.chunk for one in takewhile(lambda one: one.kind == "forward", order))
+            saved = sum(sizes[chunk, 2] * count for chunk, count in held.items())
+        ends.append(_Stage(trained, frozen, saved, working))
+    return Outline(sketch, float(work_s.max()), tuple(ends))
 
 
-def _alike_on_all_stages(job: Job, transfer: Transfer) -> bool:
-    """The first stage's exchange stands for the others', unless their nodes may be better connected."""
-    topology = job.allocation.cluster.topology
-    uneven = topology.degraded_links or topology.placement != "packed" or topology.network.routing == "ecmp"
-    return job.pipeline.stages == 1 or not uneven or transfer.link_seconds().keys().isdisjoint({"nic", "fabric"})
+def _sharing(sketch: Sketch, job: Job, scales: ScaleFactors) -> Sharing:
+    """Plain data parallelism's buckets are taken as one message, which is no slower."""
+    config, sharded = job.config, job.config.strategy == "fsdp"
+
+    def seconds(group: Stride, operation: Operation, size: float) -> float:
+        if not size or group.size == 1:
+            return 0.0
+        return alone_s(job.communicator(group, 0).collective(operation, size), scales) / job.mesh.pp
+
+    if not sharded:
+        sizes: Counter[Stride] = Counter()
+        for unit, count in sketch.units:
+            for axis, size in unit.reduced_bytes(config).items():
+                sizes[job.mesh.stride(axis)] += round(count * size)
+        return Sharing(config, reduce_s=sum(seconds(group, "all-reduce", size) for group, size in sizes.items()))
+    gather_s = regather_s = reduce_s = replicas_s = kept = whole = 0.0
+    for unit, count in sketch.units:
+        for axis, size in unit.reduced_bytes(config).items():
+            shards, replicas = job.shard_groups[axis]
+            frozen = unit.frozen_bytes if axis == "dp" and config.zero_stage == 3 else 0.0
+            own_s = count * seconds(shards, "all-gather", unit.weights[axis] + frozen)
+            gather_s, regather_s = gather_s + own_s, regather_s + own_s * unit.regathered_share
+            reduce_s += count * seconds(shards, "reduce-scatter", size)
+            replicas_s += count * seconds(replicas, "all-reduce", size / shards.size)
+            kept, whole = kept + count * unit.weights[axis] / shards.size, whole + count * unit.weights[axis]
+    return Sharing(config, gather_s, regather_s, reduce_s, replicas_s, kept / whole if whole else 0.0)

@@ -1,43 +1,49 @@
 """Branch and bound over layouts: the most promising is always taken up next, and only what might win is simulated.
 
-Recomputation only adds work, so each layout gets the least with which it fits in memory.
+A layout is judged ever more closely: from the sketch of its mesh at the largest micro-batch, from its own sketch, by
+its real memory, and last by the engine. Recomputation only adds work, so each layout gets the least with which it fits.
 """
 
 import heapq
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from traincast.engine.scale_factors import NOMINAL, ScaleFactors
 from traincast.engine.simulate import simulate
 from traincast.errors import InputError
 from traincast.predict.case import Case
 from traincast.predict.request import Request, uncertainty_from
+from traincast.predict.runnable import rules_broken_by
 from traincast.strategies.build import build_program, memory_of
-from traincast.strategies.job import Job
 from traincast.studies.decision.what_if import speed_of
-from traincast.studies.plan.bound import StepBounds
+from traincast.studies.plan.bound import TILING, Bounds, Trial
 from traincast.studies.plan.space import AXES, Space
 from traincast.studies.sweeps.choices import Choices, with_choices
 
 FITTED_FINALISTS = 5  # at least so many are predicted in full, since a fit moves each layout by its own amount
+NOT_WORTH = 0.005  # a gain below this share of the step is not looked for
+WORTH_OFFLOADING = 0.1  # the share of a GPU's memory that offloading must free
+CARRIED = 0.8  # of the memory that a bound was seen to leave out, which it will also with more recomputation
 
-# How far a layout has come: it has its mesh and micro-batch, its schedule, its strategy, and is known to fit.
-Progress = Literal["split", "pipeline", "sharding", "fits"]
 Mapper = Callable[[Callable[[Case], float], list[Case]], Iterable[float]]
 
 
 @dataclass(frozen=True)
 class SearchResult:
     best: list[Choices]  # fastest first; each is the best with its sizes of tp, cp, pp and ep
-    smallest: Choices | None  # where none fits, the one that takes least memory
+    smallest: Choices | None  # where none fits, one of those that take least memory
     refusal: str | None  # the commonest rule that layouts broke
     simulated: int
+    sample_s: float  # of the fastest
+    least_s: float  # that a sample would take on the best mesh, if memory and data-parallel traffic were free
+    scales: ScaleFactors
 
 
 class _Branch(NamedTuple):
@@ -45,23 +51,28 @@ class _Branch(NamedTuple):
 
     bound_s: float  # for a sample
     order: int
-    reached: Progress
-    split: Choices
     choices: Choices
-    recompute: int = 0
+    expand: Callable[[], None] | None  # None for a whole layout that fits
 
 
 def sample_s(case: Case, scales: ScaleFactors = NOMINAL) -> float:
     """Return the step over its samples, or infinity if the job cannot be built."""
     try:
         job = case.job()
-        return simulate(build_program(job), scales).step_s / _samples(job)
+        return simulate(build_program(job), scales).step_s / (job.samples or job.passes_per_step)
     except InputError:
         return math.inf
 
 
-def _samples(job: Job) -> int:
-    return job.samples or job.passes_per_step
+def refusal_of(case: Case, choices: Choices) -> str | None:
+    """Return why the framework could not run a case, if other `choices` could have avoided that."""
+    return next((rule.sentence for rule in rules_broken_by(case) if not choices.keys().isdisjoint(rule.keys)), None)
+
+
+def fits_safely(case: Case) -> bool:
+    """Tell whether a case fits at the high end of its memory's interval, or its memory is not known."""
+    job = case.job()
+    return case.fits(job) is not False and not case.is_tight(job)
 
 
 def search(
@@ -72,16 +83,30 @@ def search(
     scales: ScaleFactors = NOMINAL,
     mapper: Mapper = map,
     at_once: int = 1,
+    limit_s: float = math.inf,
 ) -> SearchResult:
-    """Return the `top` fastest layouts. The `mapper` simulates up to `at_once` at a time, which changes no result."""
-    state = _Search(Space(case, max_global_batch), scales, top)
-    while layouts := state.next_layouts(at_once):
-        times = mapper(partial(sample_s, scales=scales), [with_choices(case, one) for one in layouts])
-        for layout, seconds in zip(layouts, times, strict=True):
-            state.record(layout, seconds)
-    best = [layout for _, _, layout in sorted(state.best.values())[:top]]
-    refusal = next((rule for rule, _ in state.refusals.most_common(1)), None)
-    return SearchResult(best, None if best else state.smallest(), refusal, state.simulated)
+    """Return the `top` fastest layouts, of those that take less than `limit_s` for a sample.
+
+    The `mapper` simulates up to `at_once` at a time. Activations are offloaded only if nothing else fits.
+    """
+    for last_resort in (False, True):
+        state = _Search(Space(case, max_global_batch, last_resort=last_resort), scales, top, limit_s)
+        while layouts := state.next_layouts(at_once):
+            times = mapper(partial(sample_s, scales=scales), [with_choices(case, one) for one in layouts])
+            for layout, seconds in zip(layouts, times, strict=True):
+                state.record(layout, seconds)
+        if state.best or limit_s < math.inf or "activations" not in state.space.offloads:
+            break
+    ranked = [one for one in sorted(state.best.values())[:top] if one[0] < limit_s]
+    return SearchResult(
+        [layout for _, _, layout in ranked],
+        min(state.too_big, key=lambda one: one[0])[1] if state.too_big and not ranked else None,
+        next((rule for rule, _ in state.refusals.most_common(1)), None),
+        state.simulated,
+        ranked[0][0] if ranked else math.inf,
+        state.least_s,
+        scales,
+    )
 
 
 def search_under_fit(
@@ -95,10 +120,11 @@ def search_under_fit(
     scales = uncertainty_from(evidence)(largest).centre
     found = search(case, max_global_batch, max(top, FITTED_FINALISTS), scales=scales, mapper=mapper, at_once=at_once)
     space, speeds = Space(case, max_global_batch), dict[float, Choices]()
-    for choices in (*filter(None, (space.choices_of(one.case) for one in evidence)), *found.best):
+    measured = {repr(choices): choices for one in evidence if (choices := space.choices_of(one.case))}
+    for choices in (*measured.values(), *found.best):
         with suppress(InputError):  # a layout that ran on other nodes may not divide these
             own = replace(request, case=with_choices(case, choices))
-            if own.case.fits(own.case.job()) is not False or any(_same_run(own.case, one.case) for one in evidence):
+            if fits_safely(own.case) or any(_same_run(own.case, one.case) for one in evidence):
                 speeds.setdefault(round(speed_of(own), 9), choices)  # the search may have found a measured one
     return replace(found, best=[speeds[speed] for speed in sorted(speeds, reverse=True)[:top]])
 
@@ -108,39 +134,37 @@ def _same_run(one: Case, other: Case) -> bool:
 
 
 class _Search:
-    def __init__(self, space: Space, scales: ScaleFactors, top: int) -> None:
-        self.space, self.scales, self.top = space, scales, top
-        self.bounds, self.order = StepBounds(), count()
+    """Each step of expanding a branch is a method, which pushes the next."""
+
+    def __init__(self, space: Space, scales: ScaleFactors, top: int, limit_s: float) -> None:
+        self.space, self.top, self.bounds, self.order = space, top, Bounds(space.case, scales), count()
         self.queue: list[_Branch] = []
         self.best: dict[Hashable, tuple[float, str, Choices]] = {}  # of each family
         self.refusals: Counter[str] = Counter()
         self.too_big: list[tuple[float, Choices]] = []
-        self.simulated = 0
-        self.limit_s = math.inf  # what a layout must beat to be among the top
+        self.simulated, self.limit_s = 0, limit_s  # what a layout must beat to be among the top
+        gpu = space.case.source.gpu if space.case.architecture else None
+        self.capacity = gpu.memory_bytes if gpu and gpu.memory_bytes else math.inf
+        meshes: dict[Hashable, list[Choices]] = {}
         for split in space.splits():
-            self._push("split", split, {**split, **space.recomputations()[0]})
+            alike = ("pp", "batch", "global_batch") if space.model else ()
+            meshes.setdefault(tuple(item for item in split.items() if item[0] not in alike), []).append(split)
+        for splits in meshes.values():
+            self._attempt(partial(self._add_mesh, splits))
+        self.least_s = self.queue[0].bound_s if self.queue else math.inf
 
     def next_layouts(self, most: int) -> list[Choices]:
         """Return the most promising layouts that fit and might still win, or none when the search is over."""
         layouts: list[Choices] = []
-        while self.queue and len(layouts) < most and self.queue[0].bound_s < self.limit_s:
-            branch = heapq.heappop(self.queue)
-            family = self.best.get(self._family(branch.choices))
-            if family and branch.bound_s >= family[0]:
+        while self.queue and len(layouts) < most and self.queue[0].bound_s < self.limit_s * (1 - NOT_WORTH):
+            bound_s, _, choices, expand = heapq.heappop(self.queue)
+            family = self.best.get(self._family(choices))
+            if family and bound_s >= family[0] * (1 - NOT_WORTH):
                 continue
-            if branch.reached == "split":
-                for pipeline in self.space.pipelines(branch.split):
-                    self._push("pipeline", branch.split, {**branch.choices, **pipeline})
-            elif branch.reached == "pipeline":
-                for sharding in self.space.shardings(branch.split):
-                    choices = {**branch.choices, **sharding}
-                    heapq.heappush(
-                        self.queue, branch._replace(order=next(self.order), reached="sharding", choices=choices)
-                    )
-            elif branch.reached == "sharding":
-                self._check_memory(branch)
+            if expand:
+                self._attempt(expand)
             else:
-                layouts.append(branch.choices)
+                layouts.append(choices)
         return layouts
 
     def record(self, layout: Choices, seconds: float) -> None:
@@ -149,43 +173,107 @@ class _Search:
         if math.isfinite(seconds) and (family not in self.best or result < self.best[family]):
             self.best[family] = result
             if len(self.best) >= self.top:
-                self.limit_s = sorted(self.best.values())[self.top - 1][0]
-
-    def smallest(self) -> Choices | None:
-        return min(self.too_big, key=lambda one: one[0])[1] if self.too_big else None
+                self.limit_s = min(self.limit_s, sorted(self.best.values())[self.top - 1][0])
 
     def _family(self, choices: Choices) -> Hashable:
         """Runners-up differ in their mesh, where that is searched: the winner's near twins would tell nothing."""
         return tuple(choices[axis] for axis in AXES if axis in choices) or tuple(choices.items())
 
-    def _push(
-        self, reached: Progress, split: Choices, choices: Choices, recompute: int = 0, job: Job | None = None
-    ) -> None:
-        bound = {"split": self.bounds.of_split, "fits": self.bounds.of_job}.get(reached, self.bounds.of_pipeline)
+    def _attempt(self, expand: Callable[[], None]) -> None:
         try:
-            job = job or with_choices(self.space.case, choices).job()
-            branch = _Branch(
-                bound(job, self.scales) / _samples(job), next(self.order), reached, split, choices, recompute
-            )
+            expand()
         except InputError as error:
             self.refusals[str(error)] += 1
-        else:
-            heapq.heappush(self.queue, branch)
 
-    def _check_memory(self, branch: _Branch) -> None:
-        """A layout that does not fit goes back into the queue with more recomputation, if that could be enough."""
-        case = with_choices(self.space.case, branch.choices)
-        try:
-            memory, device = memory_of(job := case.job()), case.device(job)
-        except InputError as error:
-            self.refusals[str(error)] += 1
-            return
-        more, state = self.space.recomputations()[branch.recompute + 1 :], replace(memory, activations=0.0)
-        if not (device and device.memory_bytes) or memory.fits(device.memory_bytes) is not False:
-            self._push("fits", branch.split, branch.choices, job=job)
-        elif not more:
-            self.too_big.append((memory.total, branch.choices))
-        elif state.fits(device.memory_bytes) is False:
-            self.too_big.append((state.total, {**branch.choices, **more[-1]}))
-        else:
-            self._push("sharding", branch.split, {**branch.choices, **more[0]}, branch.recompute + 1)
+    def _push(self, bound_s: float, choices: Choices, expand: Callable[[], None] | None) -> None:
+        heapq.heappush(self.queue, _Branch(bound_s, next(self.order), choices, expand))
+
+    def _add_mesh(self, splits: list[Choices]) -> None:
+        """These splits differ only in their stages and their micro-batch, and so share the largest one's sketch."""
+        case = self.space.case
+        batches = [int(split.get("batch") or with_choices(case, split).config.batch or 0) for split in splits]
+        sketch = self.bounds.sketch(splits[0], max(batches) or None)
+        least_s = sketch.pass_s / (sketch.batch * sketch.job.mesh.dp)
+        for split, batch in zip(splits, batches, strict=True):
+            bound_s = least_s * (1 if batch == max(batches) else TILING)
+            self._push(bound_s, split, partial(self._add_split, split, max(batches) or None))
+
+    def _add_split(self, split: Choices, sketched: int | None) -> None:
+        """Bound it by the recomputation that it needs even with its state sharded and offloaded as far as can be."""
+        trial = Trial(split, self.space.case.changed(**split).config, sketched, is_cut=False)
+        lean = trial.adding(self.space.shardings(split, hybrid=False)[-1])
+        lean = [lean, *self._offloaded(lean)][-1]
+        none, *ladders = self.space.savings(1)
+        fitting = [self._first_within(self.capacity, lean, none)]
+        fitting = fitting if fitting[0] else [self._first_within(self.capacity, lean, one) for one in ladders]
+        if times := [self.bounds.sample_s(lean.adding(one[0]), with_traffic=False) for one in fitting if one]:
+            self._push(min(times), split, partial(self._add_pipelines, min(times), trial._replace(is_cut=True)))
+
+    def _add_pipelines(self, bound_s: float, split: Trial) -> None:
+        for pipeline in self.space.pipelines(split.choices, split.split.accumulation):
+            self._attempt(partial(self._add_pipeline, bound_s, split.adding(pipeline)))
+
+    def _add_pipeline(self, bound_s: float, trial: Trial) -> None:
+        by_count = trial.adding({"balance_stages": False})
+        if "balance_stages" not in trial.choices or self.bounds.outline(trial) != self.bounds.outline(by_count):
+            bound_s = max(bound_s, self.bounds.sample_s(trial, with_traffic=False))
+            self._push(bound_s, trial.choices, partial(self._add_shardings, trial))
+
+    def _add_shardings(self, trial: Trial) -> None:
+        for sharding in self.space.shardings(trial.choices):
+            self._attempt(partial(self._add_sharding, trial.adding(sharding)))
+
+    def _add_sharding(self, trial: Trial) -> None:
+        """Hybrid ZeRO-1 takes more memory than the plain kind, so it is tried only where it sends in less time."""
+        if "shard_gpus" in trial.choices and (hybrid := self.bounds.sharing(trial)).stage == 1:
+            plain = trial._replace(choices={key: one for key, one in trial.choices.items() if key != "shard_gpus"})
+            step_s = self.bounds.outline(trial).step_s * (trial.split.batch or 1) / (trial.sketched or 1)
+            if self.bounds.sharing(plain).once_s - hybrid.once_s < NOT_WORTH * step_s:
+                return
+        self._add_layout(trial, self._savings(trial)[0], is_first=True)
+
+    def _savings(self, trial: Trial) -> list[list[Choices]]:
+        return self.space.savings(trial.split.pp * trial.value("virtual_stages"))
+
+    def _add_layout(self, trial: Trial, ladder: list[Choices], *, is_first: bool) -> None:
+        """`ladder` holds the recomputations that are left to try. After the first ladder come all the others."""
+        layout = trial.adding(ladder[0])
+        bound_s = self.bounds.sample_s(layout)
+        self._push(bound_s, layout.choices, partial(self._fit, bound_s, trial, ladder, is_first=is_first))
+
+    def _fit(self, bound_s: float, trial: Trial, ladder: list[Choices], *, is_first: bool) -> None:
+        """A layout that does not fit goes back into the queue with more recomputation, or with offloading."""
+        layout = trial.adding(ladder[0])
+        needed = least = self._least_bytes(layout)
+        if least <= self.capacity:
+            case = with_choices(self.space.case, layout.choices)
+            if refusal := refusal_of(case, layout.choices):
+                raise InputError(refusal)
+            if trial.sketched != trial.split.batch:
+                self._add_layout(trial._replace(sketched=trial.split.batch), ladder, is_first=is_first)
+                return
+            if fits_safely(case):
+                self._push(bound_s, layout.choices, None)
+                return
+            needed = memory_of(case.job()).high
+        self.too_big.append((needed, layout.choices))
+        for rest in self._savings(trial)[1:] if is_first else [ladder[1:]]:
+            if rest := self._first_within(self.capacity - CARRIED * (needed - least), trial, rest):
+                self._add_layout(trial, rest, is_first=False)
+        for offloaded in self._offloaded(trial) if is_first and "offload" not in trial.choices else ():
+            self._add_layout(offloaded, ladder, is_first=True)
+
+    def _least_bytes(self, trial: Trial) -> float:
+        return self.bounds.memory(trial) if self.capacity < math.inf else 0.0
+
+    def _first_within(self, room: float, trial: Trial, ladder: list[Choices]) -> list[Choices]:
+        """Return the ladder from the first recomputation that may fit."""
+        if ladder and (needed := self._least_bytes(leanest := trial.adding(ladder[-1]))) > room:
+            self.too_big.append((needed + self.capacity - room, leanest.choices))
+            return []
+        return ladder[bisect_left(ladder[:-1], True, key=lambda one: self._least_bytes(trial.adding(one)) <= room) :]
+
+    def _offloaded(self, trial: Trial) -> list[Trial]:
+        """Return a layout with each kind of offloading that frees enough of its memory."""
+        most = self._least_bytes(trial) - WORTH_OFFLOADING * self.capacity
+        return [one for one in map(trial.adding, self.space.offloadings()) if self._least_bytes(one) < most]
