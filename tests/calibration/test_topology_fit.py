@@ -86,6 +86,12 @@ def test_a_plugin_that_is_slow_to_post_messages_is_found_without_a_topology(tmp_
     assert simulated(fitted, 64) == pytest.approx(simulated(truth, 64), rel=0.1)
 
 
+def test_a_fall_back_to_sockets_leaves_the_plugins_figures_behind(tmp_path):
+    log = "host0:1:1 [0] NCCL INFO Using network Socket\n" + nccl_log(ring_times(16, 3e9, 1e-5), 2, 8, device="A100")
+    link = fit_of(tmp_path, [log], changed("dgx-a100", {"network.link": "slingshot-11"})).topology.network.link
+    assert (link.transport, link.message_gap, link.all_to_all_efficiency) == ("tcp", 0, 1)
+
+
 def test_where_logs_cannot_tell_nccl_keeps_its_own_table_and_the_interval_spans_the_other(tmp_path):
     truth = changed("dgx-a100", {"collectives.tuned": True})
     misfit = np.random.default_rng(0).lognormal(0, 0.08, (3, len(SIZES)))

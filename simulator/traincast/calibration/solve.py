@@ -82,7 +82,7 @@ def solve(starts: list[Start], evidence: Evidence) -> tuple[Solution, dict[str, 
     usual = problem.converge(problem.step(min((rough(start, {}) for start in starts), key=lambda each: each.cost)))
     others = [start for start in with_other_settings(usual.start, evidence) if start.surprise**2 / 2 < usual.cost]
     trials = sorted((rough(start, _shared(usual)) for start in others), key=lambda each: each.cost)[:_MOST_RIVALS]
-    fits = [usual, *(problem.converge(each) for each in trials if each.cost < _CLEARLY_WORSE * usual.cost)]
+    fits = [usual, *(problem.converge(each) for each in trials if each.misfit < _CLEARLY_WORSE**2 * usual.misfit)]
     least = min(each.cost for each in fits)
     best = min((each for each in fits if each.cost <= _CLEARLY_WORSE * least), key=lambda each: each.start.surprise)
     rivals = [each for each in fits if each is not best and each.misfit < best.misfit + _MUCH_WORSE]

@@ -38,6 +38,11 @@ _SETTINGS: tuple[tuple[dict[str, Any], float, str], ...] = (
     ({"collectives.protocols": ("simple",)} | _TUNED, 4.0, "uses only the Simple protocol"),
     ({"collectives.algorithms": ("ring",)}, 6.0, "uses only rings"),
 )
+# The keys of a link that describe its transport and its plugin, and not its NIC.
+_OF_A_TRANSPORT = (
+    *("name", "efficiency", "latency"),
+    *("plugin_latency", "simple_only", "ll128", "message_gap", "algorithms", "all_to_all_efficiency"),
+)
 _GLOO_LAUNCH_S = 100e-6  # a hand-over to gloo's thread
 _VARIABLES = {"algorithms": "NCCL_ALGO", "protocols": "NCCL_PROTO"}
 
@@ -256,7 +261,8 @@ def _from_given(evidence: Evidence, given: Topology) -> Start:
     sweeps, link = _crossing(evidence), given.network.link
     transports = {sweep.setup.transport for sweep in sweeps if sweep.library == "nccl"}
     if len(transports) == 1 and (ran_on := transports.pop()) and ran_on != link.transport:
-        link = link.model_copy(update={"name": None, "transport": ran_on, "efficiency": None, "latency": None})
+        defaults = {key: NetworkLink.model_fields[key].default for key in _OF_A_TRANSPORT}
+        link = link.model_copy(update=defaults | {"transport": ran_on})
         given = with_values(given, {"network.link": link})
         notes.append(f"Every run between nodes used {ran_on.upper()}, so network.link does too.")
     rate = _node_rate(evidence)

@@ -11,7 +11,7 @@ from traincast.collectives.algorithms.in_switch import has_nvls
 from traincast.collectives.algorithms.round import Round
 from traincast.collectives.group import Group
 from traincast.collectives.library import Ideal, Method, Throughput
-from traincast.collectives.nccl_tuning import GB, PROTOCOLS, Tuning
+from traincast.collectives.nccl_tuning import GB, PROTOCOLS, RCCL_CHANNELS, Tuning
 from traincast.devices.op import Operation
 from traincast.devices.roofline import OVERLAP_SLOWDOWN
 from traincast.fitted import FITTED
@@ -154,7 +154,8 @@ class Nccl(Ideal):
             return group.ranks * self.tuning.sent(operation, method)
         if method.algorithm == "tree":  # each chunk goes up, and comes down
             depth = group.per_domain - 1 + math.log2(group.domains)
-            return 2 * min(_TREE_CHUNKS_PER_LEVEL * depth, size / (self.tuning.channels * _LEAST_TREE_CHUNK))
+            channels = RCCL_CHANNELS if self.node_graph.generation.link == "xgmi" else self.tuning.channels
+            return 2 * min(_TREE_CHUNKS_PER_LEVEL * depth, size / (channels * _LEAST_TREE_CHUNK))
         return 1
 
     def _sending_share(self, operation: Operation) -> float:

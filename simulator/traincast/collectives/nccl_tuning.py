@@ -77,7 +77,7 @@ _RATES = {
     100: Rates((282, 39, 20.4), 34.5, (55.6, 31.67, 20), (70, 42.8, 24), (0, 96, 43.8), 0.74, 90, 16),
 }
 _MAX_CHANNELS = 32  # that the search finds; each then runs twice
-_RCCL_CHANNELS = 28  # four for each link of an MI300X; assumed
+RCCL_CHANNELS = 28  # four for each link of an MI300X; assumed
 _SPLIT_ABOVE = 25.5 * GB  # the search splits a faster channel in two
 # Inside nodes the search gives a tree the fastest of its speeds below twice the NIC's, such as 20 GB/s beside 12.
 _TREE_INSIDE = 5 / 3
@@ -132,7 +132,7 @@ class Tuning:
         nvlink = self.node_graph.nvlink
         if nvlink and not self.crosses:
             if self.node_graph.generation.link == "xgmi":
-                return _RCCL_CHANNELS
+                return RCCL_CHANNELS
             return min(nvlink.lanes, self.rates.nvlink_channels)
         needed = math.ceil(self.bandwidth / (self.rates.fastest_channel * GB))
         found = max(self.domain_nics if self.crosses else 1, needed)
