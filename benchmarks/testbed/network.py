@@ -149,9 +149,13 @@ def _wire(prefix: str) -> None:
 def _part_sites(network: Network) -> subprocess.Popen[bytes]:
     """Lead the link between the racks through a long cable. TCP's window is open from the start, as in a long job."""
     switch = f"{network.prefix}-switch"
-    lines = ["link add far up type bridge", "link set uplink1 master far"]
-    for tap, bridge in (("near-end", "far"), ("far-end", "rack1")):
-        lines += [f"tuntap add {tap} mode tap vnet_hdr", f"link set {tap} master {bridge} up"]
+    # Each direction's limit comes after the cable. Before it, the sender's TCP would see the queue and keep it short,
+    # which it cannot do in a router.
+    lines = ["link delete uplink0"]
+    for rack in (0, 1):
+        lines += [f"link add end{rack} up type bridge", f"tuntap add cable{rack} mode tap vnet_hdr"]
+        lines += [f"link add uplink{rack} type veth peer name port{rack}", f"link set port{rack} master rack{rack} up"]
+        lines += [f"link set {device}{rack} master end{rack} up" for device in ("uplink", "cable")]
     run(["ip", "-n", switch, "-batch", "-"], "\n".join(lines))
     settings = f"""
         sysctl net.ipv4.tcp_slow_start_after_idle=0 net.ipv4.tcp_rmem="4096 8388608 8388608"
@@ -162,7 +166,7 @@ def _part_sites(network: Network) -> subprocess.Popen[bytes]:
     for host in _HOSTS:
         run(["ip", "netns", "exec", f"{network.prefix}-{host}", "sh", "-ec", settings])
     network.delay(0.0)
-    wire = [sys.executable, "-m", "benchmarks.testbed.wire", "near-end", "far-end", f"{network.folder}/delay"]
+    wire = [sys.executable, "-m", "benchmarks.testbed.wire", "cable0", "cable1", f"{network.folder}/delay"]
     return subprocess.Popen(["ip", "netns", "exec", switch, *wire], cwd=ROOT, start_new_session=True)
 
 

@@ -49,6 +49,8 @@ CASES = [
     SiteCase(4, site_gbit=0.1, delay_ms=30),
     SiteCase(4, site_gbit=0.15, delay_ms=50),
     SiteCase(4, site_gbit=0.1, delay_ms=25, bucket_mib=2),
+    SiteCase(4, site_gbit=0.12, delay_ms=40, bucket_mib=3),
+    SiteCase(2, site_gbit=0.1, delay_ms=20, bucket_mib=2),
     SiteCase(2, site_gbit=0.1, delay_ms=15),
     SiteCase(2, site_gbit=0.15, delay_ms=50),
     SiteCase(4, site_gbit=0.1, delay_ms=20, slowdown=2, passes=3, balanced=True),
