@@ -109,7 +109,7 @@ def test_nodes_of_unequal_size_give_all_their_gpus_to_replicas_but_not_to_a_pipe
 
 
 def test_the_result_says_when_to_leave_nodes_out_and_what_the_framework_cannot_launch():
-    assert "faster on 4 h100 nodes alone (--nodes 4 --set only=h100)" in notes(MIXED)
+    assert "times as fast on 4 h100 nodes alone (--nodes 4 --set only=h100)" in notes(MIXED)
     assert "as fast on siteA's 4 nodes alone" in notes(TWO_SITES)
     balanced = notes(MIXED, balance_work=True, accumulation=8)
     assert "megatron cannot launch this uneven split" in balanced

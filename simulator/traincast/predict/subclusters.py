@@ -16,6 +16,8 @@ from traincast.strategies.build import build_program
 from traincast.strategies.job import Job
 from traincast.units import counted
 
+LEAVE_OUT = "Leave nodes out"
+
 
 class Subcluster(NamedTuple):
     case: Case
@@ -60,13 +62,6 @@ def rate_of(job: Job, scales: ScaleFactors) -> float:
     return (job.samples or job.passes_per_step) / simulate(build_program(job), scales).step_s
 
 
-def times_as_fast(ratio: float) -> str:
-    """Return `12% faster`, `3.4 times as fast` or `40% slower`."""
-    if ratio >= 2:
-        return f"{ratio:,.{int(ratio < 10)}f} times as fast"
-    return f"{abs(ratio - 1):.0%} {'faster' if ratio >= 1 else 'slower'}"
-
-
 def faster_subcluster(case: Case, job: Job, scales: ScaleFactors) -> list[str]:
     """Return a note on the fastest part of the cluster, if the same layout fits on it and is faster there."""
     rates = {}
@@ -79,4 +74,4 @@ def faster_subcluster(case: Case, job: Job, scales: ScaleFactors) -> list[str]:
     best = max(rates, key=rates.__getitem__, default=None)
     if best is None or rates[best] < 1.005:
         return []
-    return [f"Leave nodes out: the job is {times_as_fast(rates[best])} on {best}."]
+    return [f"{LEAVE_OUT}: the same layout is {rates[best]:,.{2 if rates[best] < 10 else 0}f} times as fast on {best}."]

@@ -6,8 +6,10 @@ from typing import Literal
 
 from traincast.files.text import printable
 from traincast.launch.write.files import launch_of
+from traincast.predict.cluster_notes import cannot_launch, is_balanced, work_of
 from traincast.predict.cost import format_money
 from traincast.predict.request import Row
+from traincast.predict.subclusters import LEAVE_OUT
 from traincast.report import prediction_text
 from traincast.report.narrator import Narrator
 from traincast.report.wording import chance_words, than, times_as_fast
@@ -31,11 +33,16 @@ def layout_name(job: Job) -> str:
         sharding = f"ZeRO-{settings.zero_stage}" + (f" over {settings.shard_gpus} GPUs" if settings.shard_gpus else "")
     elif settings.strategy == "ddp" and settings.bucket_size and not counted:
         sharding += f", buckets of {settings.bucket_size / 2**20:.0f} MiB"
+    if settings.sync_every:
+        sharding += f", local SGD every {settings.sync_every:,} steps"
+    balanced = ["balanced work"] if is_balanced(job) else []
+    if not parts and not counted and balanced:
+        return f"{sharding}, mean batch {job.workload.batch}, balanced work"
     if not parts and not counted:
         return f"{sharding}, batch {job.workload.batch}" if job.ranks > 1 else f"batch {job.workload.batch}"
     if mesh.stride("dp").size > 1:
         parts.append(f"dp {mesh.dp:,} ({sharding})")
-    parts.append(f"micro-batch {job.workload.batch}")
+    parts += [f"micro-batch {job.workload.batch}", *balanced]
     return ", ".join(parts + ([f"{settings.recompute} recomputation"] if settings.recompute != "none" else []))
 
 
@@ -66,10 +73,27 @@ def opening_lines(plan: LayoutPlan) -> list[str]:
         words += f" That is {than(times_as_fast(1 + row['gain']))} the present layout."
     elif plan.present and plan.present.row["fits"] is not False:
         words = f"Keep the present layout: none is faster. The best of the search: {words[0].lower()}{words[1:]}"
+    faster, _ = _alternatives(plan)
     if not plan.decision:
-        return [words]
+        return [words, *faster]
     narrator = Narrator(plan.decision, ["it", *(f"layout {at}" for at in range(2, len(plan.finalists) + 1))], [])
-    return [words, f"{narrator.chance()} {narrator.ties()}".strip()]
+    return [words, f"{narrator.chance()} {narrator.ties()}".strip(), *faster]
+
+
+def _alternatives(plan: LayoutPlan) -> tuple[list[str], list[str]]:
+    """Return a line for each alternative that beats the winner, and for each that does not."""
+    faster, slower, best = list[str](), list[str](), plan.finalists[0].row["samples_per_s"]
+    for request, speed, subcluster in sorted(plan.alternatives, key=lambda one: -one.speed):
+        job, gain = request.case.job(), times_as_fast(speed / best)
+        wins = speed >= best * (1 + TIE)
+        if not subcluster:
+            line = f"Sharing the samples by speed would be {gain} ({work_of(job)}), but {cannot_launch(job)}"
+        elif wins:
+            line = f"{LEAVE_OUT}: on {subcluster.words} it is {gain}, with {layout_name(job)} ({subcluster.flags})."
+        else:
+            line = f"On {subcluster.words}, the best layout is {gain}."
+        (faster if wins else slower).append(line)
+    return faster, slower
 
 
 def layout_table(plan: LayoutPlan) -> tuple[list[str], list[list[str]]]:
@@ -149,7 +173,8 @@ def notes_of(plan: LayoutPlan) -> list[str]:
     searched = f"The search simulated {counted(found.simulated, 'layout')}; the others do not fit, or cannot be faster."
     if best.request.case.architecture and best.request.case.config.origins["framework"] != "given":
         searched += f" All are timed as {best.request.case.config.framework} runs them; set framework for another."
-    return [*plan.read, searched, *prediction_text.notes(best.request.case.job(), [best.prediction])]
+    notes = prediction_text.notes(best.request.case.job(), [best.prediction])
+    return [*plan.read, searched, *_alternatives(plan)[1], *(note for note in notes if not note.startswith(LEAVE_OUT))]
 
 
 def closing_lines(plan: LayoutPlan, *, with_launchers: bool) -> Iterator[Line]:
@@ -161,5 +186,5 @@ def closing_lines(plan: LayoutPlan, *, with_launchers: bool) -> Iterator[Line]:
             yield "\n".join(f"  {line}" for line in lines), "code"
         yield "\nTo change it and predict again:", "text"
         yield f"  {predict_command(plan)}\n", "code"
-    for line in (*warnings_of(plan), *notes_of(plan)):
+    for line in (*(() if with_launchers else _alternatives(plan)[0]), *warnings_of(plan), *notes_of(plan)):
         yield line, "note"

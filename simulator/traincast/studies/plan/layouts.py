@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, TypeVar
 
 import numpy as np
@@ -28,6 +29,7 @@ from traincast.studies.decision.decide import Decision, Option, decide
 from traincast.studies.decision.rule import Rule
 from traincast.studies.experiment import Experiment, Grid, settings_of
 from traincast.studies.plan.search import SearchResult, search_under_fit
+from traincast.studies.plan.uneven import Alternative, search_all
 from traincast.studies.sweeps.choices import with_choices
 from traincast.units import counted
 from traincast.workers import POINTS_WORTH_PROCESSES, Options, workers_for
@@ -61,6 +63,7 @@ class LayoutPlan:
     training: str | None  # what the time of training counts
     present: Finalist | None = None  # the layout in the user's own files
     read: tuple[str, ...] = ()  # what those files were taken to say
+    alternatives: tuple[Alternative, ...] = ()  # on mixed nodes or several sites
 
     @property
     def shown(self) -> list[Finalist]:
@@ -84,14 +87,19 @@ def plan_layouts(document: Document, options: Options) -> LayoutPlan:
     many = case.architecture and case.devices >= GPUS_WORTH_PROCESSES
     with workers_for(options, POINTS_WORTH_PROCESSES if many else experiment.top) as workers:
         with progress("Searching the layouts") as advance:
-            found = search_under_fit(
-                request,
-                top=experiment.top,
+            search = partial(
+                search_under_fit,
                 mapper=lambda work, cases: _counted(workers.map(work, cases), advance),
                 at_once=workers.count,
             )
+            found, alternatives = search_all(request, experiment.top, lambda asked, top: search(asked, top=top))
         if not found.best:
-            raise InputError(_why_none(request, found))
+            fewer = [
+                f" It can run on {one.subcluster.words}: {one.subcluster.flags}"
+                for one in alternatives
+                if one.subcluster
+            ]
+            raise InputError(_why_none(request, found) + "".join(fewer[:1]))
         requests = [replace(request, case=with_choices(case, choices)) for choices in found.best]
         with progress("Predicting the best", len(requests)) as advance:
             predicted = list(_counted(workers.map(predict_row, requests), advance))
@@ -108,7 +116,16 @@ def plan_layouts(document: Document, options: Options) -> LayoutPlan:
     decision = decide(rivals, Rule(), scatter=False) if rivals[1:] else None
     training = experiment.training.assumptions(best.request, best.row) if experiment.training else None
     warnings = caveats([one.case for one in requests]) + doubts
-    return LayoutPlan(experiment, finalists, decision, found, surprises(evidence), warnings, training)
+    return LayoutPlan(
+        experiment,
+        finalists,
+        decision,
+        found,
+        surprises(evidence),
+        warnings,
+        training,
+        alternatives=tuple(alternatives),
+    )
 
 
 def _evidence(grid: Grid, experiment: LayoutSearch) -> tuple[tuple[MeasuredCase, ...], list[str]]:
