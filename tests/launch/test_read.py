@@ -1,12 +1,16 @@
 """Scripts and configurations, as each framework's users write them."""
 
 import json
+import re
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
+from random import Random
 
 import pytest
 
+from launch.logs import megatron_arguments, megatron_steps, torchtitan_steps
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.launch.read.shell import Shell
@@ -281,3 +285,18 @@ def test_traces_workloads_and_tables_are_not_taken_for_a_jobs_files(tmp_path):
     (table := tmp_path / "runs.csv").write_text("nodes,gpus,step_s,framework\n1,8,2.0,deepspeed\n")
     others = [table, *(FILES.parents[1] / "traces/cases").iterdir(), FILES.parents[1] / "samples/workload-v1.json"]
     assert [path.name for path in others if is_job_file(path)] == []
+
+
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path):
+    log = megatron_arguments() + megatron_steps([2.0] * 3) + torchtitan_steps(900, 1.0)
+    state = {"global_step": 9, "total_flos": 1e9, "log_history": [{"step": 9, "train_runtime": 4.0}]}
+    samples = [*SCRIPTS.values(), *(path.read_text() for path in sorted(FILES.iterdir())), log, json.dumps(state)]
+    pieces = ["0", "-1", "1e99", "9" * 5000, "$X", "$((", '"', "{", "[]", "null", "\n", "", "é", "if", "()", "²"]
+    random = Random(0)
+    for _ in range(200):
+        words = re.split(r"(\W)", random.choice(samples))
+        for _ in range(3):
+            words[random.randrange(len(words))] = random.choice(pieces)
+        (tmp_path / "file").write_text("".join(words), encoding="utf-8")
+        with suppress(InputError):
+            assert read_job([tmp_path / "file"]).settings_under({}, 8) is not None

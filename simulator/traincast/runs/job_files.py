@@ -30,7 +30,7 @@ NOT_KNOWN = (
     "torchtitan, DeepSpeed, Accelerate, Trainer, TRL, LLaMA-Factory and axolotl"
 )
 # How a trace, a workload, a table or a DLBS log starts; and words that a script, a configuration or a log holds.
-_OTHER_KINDS = re.compile(r'\A\W*[\[{]\s*["{]|__exp\.\w+__=|\0|\A\W*([\w ]*[,;\t]){3}')
+_OTHER_KINDS = re.compile(r'\A\W*[\[{]\s*["{]|__exp\.\w+__=|\A[\s\S]{0,200}[\0-\x08]|\A\W*([\w ]*[,;\t]){3}')
 _SIGNS = re.compile(
     r"\A#!|torchrun|deepspeed|torchtitan|num[-_]layers|per iteration|_timing|[tw]ps: |SamplesPerSec|s/it|it/s|_degree"
     r"|model_name_or_path|base_model|distributed_type|train_runtime|seq_len"
@@ -111,8 +111,15 @@ def is_job_file(path: Path) -> bool:
         ):
             return not re.search('"traceEvents"|"format"', start)
         is_long = len(start) > MARKED_BYTES / 4  # a log's first step may come after pages of warnings
-        return bool(is_long or _SIGNS.search(start)) and not _OTHER_KINDS.search(start)
+        return bool(is_long or _SIGNS.search(start)) and not _OTHER_KINDS.search(start) and not _is_trace(path)
     return False
+
+
+def _is_trace(path: Path) -> bool:
+    from traincast.traces.read import FORMATS  # the readers' libraries load only when they are needed
+    from traincast.traces.source import read_head
+
+    return any(known.recognise(read_head(path)) for known in FORMATS.values())
 
 
 def read_job(paths: Sequence[Path]) -> JobFiles:

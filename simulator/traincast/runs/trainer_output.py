@@ -9,7 +9,7 @@ from typing import Any
 
 from traincast.errors import InputError
 from traincast.files.text import read_text
-from traincast.launch.read.files import Sources
+from traincast.launch.read.files import Sources, parse_json
 from traincast.launch.read.options import GivenOptions
 from traincast.runs.log_steps import LoggedRun, Series
 
@@ -29,12 +29,8 @@ def output_files(folder: Path) -> list[Path]:
 
 def read_state(path: Path, sources: Sources) -> LoggedRun:
     """Read `trainer_state.json`, or LLaMA-Factory's `trainer_log.jsonl`. Raises InputError if it is damaged."""
-    text, state = read_text(path), dict[str, Any]()
-    if '"log_history"' in text:
-        try:
-            state = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}: not valid JSON: {str(error).lower()}") from None
+    text = read_text(path)
+    state = parse_json(text, path) if '"log_history"' in text else {}
     history = state.get("log_history") or []
     for line in text.split("\n") if not state else ():
         with suppress(ValueError, RecursionError):  # the last may be cut off

@@ -58,12 +58,10 @@ class Sources:
         text = read_text(path, MAX_CONFIGURATION_BYTES)
         if path not in self.files:
             self.files.append(path)
-        if text.lstrip().startswith("{"):
-            try:
-                return self.add_mapping(json.loads(text), path)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}: not valid JSON: {str(error).lower()}") from None
-        with suppress(tomllib.TOMLDecodeError, RecursionError):
+        bare = re.sub(r"^[ \t]*(//|#).*", "", text, flags=re.MULTILINE)  # DeepSpeed allows comments in its JSON
+        if bare.lstrip().startswith("{"):
+            return self.add_mapping(parse_json(bare, path), path)
+        with suppress(ValueError, RecursionError):
             if self.add_mapping(tomllib.loads(text), path):
                 return True
         if re.match(r"(\s*(#.*|---|%.*)\n)*\s*[\w.-]+:\s", text):
@@ -156,6 +154,13 @@ class Sources:
                         f"Only running the script would give {', '.join(options.unknown)}; each has its default."
                     )
         return job
+
+
+def parse_json(text: str, path: Path) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {str(error).lower()}") from None
 
 
 def _beside(name: str, path: Path) -> Path | None:

@@ -8,6 +8,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -229,10 +230,10 @@ class Shell:
     def _number(self, sum_: str) -> str:
         """Return the whole number that a sum comes to, or a mark that it is not known."""
         known = re.sub(r"\$?([A-Za-z_]\w*)", lambda name: "".join(self.variables.get(name[1], ["?"])[:1]), sum_[:1000])
-        try:
-            return str(_evaluated(ast.parse(known.strip()[:1000], mode="eval").body))
-        except (SyntaxError, ValueError, ZeroDivisionError):
-            return next(iter(_UNKNOWN.findall(sum_ + known)), "${ARITHMETIC}")
+        if re.fullmatch(r"[-+*/%()\d\s_]{1,1000}", known):
+            with suppress(SyntaxError, ValueError, ZeroDivisionError):
+                return str(_evaluated(ast.parse(known.strip(), mode="eval").body))
+        return next(iter(_UNKNOWN.findall(sum_ + known)), "${ARITHMETIC}")
 
 
 def _unescaped(source: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,8 @@ _UNMODELLED = r".*\.(early_step_in_backward|disable_loss_parallel|deterministic|
 def recipe_options(source: str) -> Iterator[tuple[str, Any]]:
     """Yield what a recipe in Python assigns to its `config`, and the recipe that it starts from. It is not run."""
     try:
-        tree = ast.parse(source)
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return
     for node in sorted((one for one in ast.walk(tree) if isinstance(one, ast.Assign)), key=lambda one: one.lineno):

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from traincast.errors import InputError
 from traincast.launch.read.options import GivenOptions, UsersJob
 from traincast.models.hugging_face import is_config
 from traincast.models.named import architecture_of
@@ -59,8 +60,11 @@ def read_accelerate(options: GivenOptions, job: UsersJob) -> None:
         offloaded = (options.word(f"deepspeed_config.offload_{part}_device") for part in ("optimizer", "param"))
         _zero(job, 2 if stage is None else int(stage), *offloaded)
         job.set(accumulation=options.count("deepspeed_config.gradient_accumulation_steps"))
-    elif kind:
+    elif kind == "no" or kind.startswith("multi_"):
         job.set(strategy="ddp")
+    elif kind:
+        known = "only NO, MULTI_GPU, FSDP and DEEPSPEED are read"
+        raise InputError(f'{options.files["distributed_type"]}: distributed_type: {known}, not "{kind[:40]}"')
     sizes = {axis: options.count(f"parallelism_config.parallelism_config_{axis}_size") for axis in ("tp", "cp")}
     job.set(**sizes)
     if (options.count("parallelism_config.parallelism_config_dp_replicate_size") or 1) > 1:
@@ -101,9 +105,9 @@ def read_deepspeed(options: GivenOptions, job: UsersJob) -> None:
         job.set(strategy="ddp" if options.has("train_batch_size", "train_micro_batch_size_per_gpu") else None)
     if options.on(f"{zero}.overlap_comm") or options.off(f"{zero}.overlap_comm"):
         job.set(overlap=options.on(f"{zero}.overlap_comm"))
-    if options.on("bf16.enabled", "bfloat16.enabled", "bfloat16_enabled"):
+    if options.word("bf16.enabled", "bfloat16.enabled", "bfloat16_enabled") == "true":
         job.set(precision="bf16")
-    elif options.on("fp16.enabled", "fp16_enabled", "overflow"):
+    elif options.word("fp16.enabled", "fp16_enabled") == "true" or options.on("overflow"):
         job.set(precision="fp16")
     job.set(reduce_bits=32 if options.word("communication_data_type").endswith("32") else None)
     job.set(shard_gpus=options.count(f"{zero}.mics_shard_size"))
