@@ -67,7 +67,8 @@ def _core(modules: Modules, tape: Tape, name: str, own: Attention, heads: int, k
         scores = modules.batch * modules.sequence // steps * heads * FP32
         if _is_masked(modules):
             scores += row * modules.sequence
-        modules.saves_copy(tape, outputs)
+        if modules.casts_adapters:  # the kernel saves its output, and the adapter a copy
+            tape.saved_bytes += outputs
     else:
         forward, backward, scores = _standard(modules, name, own, heads)
     if by_heads:

@@ -70,11 +70,13 @@ def _table(modules: Modules, tape: Tape, name: str, rows: int) -> None:
 
 
 def layer(modules: Modules, own: Layer, *, recomputed: bool = True) -> Tape:
-    model, tape, norm_first = modules.model, Tape(), modules.model.family != "bert"
+    model, config, tape, norm_first = modules.model, modules.config, Tape(), modules.model.family != "bert"
     for part, sublayer in own.sublayers:
         if norm_first:
             modules.norm(tape, f"{part}_norm", model.hidden)
+        before = tape.saved_bytes
         _SUBLAYERS[type(sublayer)](modules, tape, part, sublayer)
+        last_saves = tape.saved_bytes - before
         if isinstance(sublayer, Experts):
             additions.to_experts(modules, tape, part, sublayer)
         modules.residual(tape, f"{part}.residual")
@@ -82,10 +84,12 @@ def layer(modules: Modules, own: Layer, *, recomputed: bool = True) -> Tape:
             modules.norm(tape, f"{part}_norm", model.hidden)
     for at in range(own.extra_norms):
         modules.norm(tape, f"output_norm_{at}", model.hidden)
-    # Backward holds the gradients of the widest activation's output and input, and of the residual.
-    widest = modules.tokens * own.mlp.active_ffn // modules.config.tp * (3 if own.mlp.gated else 2)
-    tape.working_bytes = max(widest * modules.size, tape.core_bytes) + tape.unpacked_bytes
-    if recomputed and modules.config.recompute != "none":
+    # Backward holds the gradients of the widest activation's output and input, and an adapter's fp32 copy of one.
+    # By the time that it holds those of attention's scores, it has freed what the MLP saved.
+    each = (3 if own.mlp.gated else 2) * modules.size + FP32 * (modules.casts_adapters and config.lora_targets == "all")
+    widest = modules.tokens * own.mlp.active_ffn // config.tp * each
+    tape.working_bytes = max(widest, tape.core_bytes - last_saves) + tape.unpacked_bytes
+    if recomputed and config.recompute != "none":
         _recompute(modules, tape, ends_in_product=not own.extra_norms)
     return tape
 

@@ -98,6 +98,11 @@ class Modules:
         return self._autocasts and not self.config.lora_rank
 
     @cached_property
+    def casts_adapters(self) -> bool:
+        """PEFT's fp32 adapters each widen their input, and autocast narrows it again into a copy that is saved."""
+        return self._autocasts and bool(self.config.lora_rank) and not self.config.compiled
+
+    @cached_property
     def dropout(self) -> bool:
         return self.model.dropout or self.framework.dropout
 
@@ -229,18 +234,13 @@ class Modules:
         # Its output is scaled and added, and so is its input's gradient. Fp32 adapters cast the input there and back.
         eager, (ahead, back) = not self.config.compiled, ADAPTER_KERNELS
         out, into = tokens * outputs * self.size, count * tokens * inputs * self.size
-        casts = 6 * into if eager and self._autocasts else 0
+        casts = 6 * into if self.casts_adapters else 0
         scale = 2 * out if eager else 0
         added = self.ops.stream(f"{name} adapter sum", 3 * out + scale + casts, kernels=count * ahead if eager else 1)
         summed = self.ops.stream(f"{name} adapter sum", 3 * into + scale + casts, kernels=count * back if eager else 1)
         forward.append(added)
         later.insert(0, summed)
         tape.saved_bytes += count * tokens * rank * self.size
-
-    def saves_copy(self, tape: Tape, size: int) -> None:
-        """An fp32 adapter saves a copy of its input, even where the kernel before has saved that too."""
-        if self.config.lora_rank and self._autocasts and not self.config.compiled:
-            tape.saved_bytes += size
 
     def _joined(
         self, split: str, elements: int, forward: list[Op | Item], backward: list[Op | Item], overlaps: bool

@@ -11,7 +11,7 @@ from traincast.models.tape import FP32
 # Passes over a tensor as large as the weights. Fused, Adam reads the weight, its gradient and both moments, and writes
 # all but the gradient. The others are counted on fake tensors.
 ADAM_PASSES, FOREACH_ADAM_PASSES, ADAFACTOR_PASSES, SGD_PASSES, MUON_PASSES = 7, 17.5, 22, 8, 12
-ADAFACTOR_COPIES = 3  # of the tensor at work, in fp32, in transformers' implementation
+ADAFACTOR_COPIES = 2  # of the tensor at work, in transformers' implementation; twice as many to widen 16-bit weights
 ADAFACTOR_KERNELS = 25  # for each tensor
 QUANTISED_MOMENT_BYTES = 1 + FP32 / 256  # bitsandbytes keeps one scale for each block
 MUON_PRODUCTS = 5 * 2.5  # five Newton-Schulz steps, of two products with the matrix and a smaller one
@@ -23,6 +23,7 @@ class Trained(NamedTuple):
     elements: int
     in_layers: int
     largest: int  # the elements of one tensor
+    largest_in_layers: int
     tensors: int
 
 
@@ -59,11 +60,11 @@ def _costs(modules: Modules, trained: Trained) -> tuple[float, float, float, int
             moments = 2 * QUANTISED_MOMENT_BYTES * trained.elements
             return moments, 0, 3 * whole + 2 * moments, trained.tensors
         case "adafactor":  # its state is a row and a column of each matrix
-            copies = (ADAFACTOR_COPIES + (size < FP32)) * trained.largest * FP32
+            copies = ADAFACTOR_COPIES * FP32 // size * trained.largest * FP32
             return 0, copies, ADAFACTOR_PASSES * trained.elements * FP32, ADAFACTOR_KERNELS * trained.tensors
         case "muon":  # the embedding and the head keep AdamW
             layers = trained.in_layers * size
-            return 2 * whole - layers, 0, MUON_PASSES * layers + ADAM_PASSES * (whole - layers), trained.tensors
+            return 2 * whole - layers, trained.largest_in_layers * FP32, MUON_PASSES * layers + ADAM_PASSES * (whole - layers), trained.tensors
         case "sgd":
             return whole, 0, SGD_PASSES * whole, 1
 

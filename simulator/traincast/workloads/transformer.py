@@ -110,9 +110,9 @@ def transformer_workload(
 
 
 def _trained(step: _Step) -> Trained:
-    sizes = [(gradient.name, gradient.bytes // step.gradient_size) for gradient in step.gradients]
-    in_layers = sum(size for name, size in sizes if name.startswith("layers"))
-    return Trained(sum(size for _, size in sizes), in_layers, max((size for _, size in sizes), default=0), len(sizes))
+    sizes = [one.bytes // step.gradient_size for one in step.gradients]
+    in_layers = [size for size, one in zip(sizes, step.gradients, strict=True) if one.name.startswith("layers")]
+    return Trained(sum(sizes), sum(in_layers), max(sizes, default=0), max(in_layers, default=0), len(sizes))
 
 
 def _useful_flops(modules: Modules) -> float:
