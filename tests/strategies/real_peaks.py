@@ -1,10 +1,12 @@
 """Print the peak of the tensors that the real frameworks keep alive, for each job of a JSON list on standard input.
 
-transformers' own models train for two steps as rank 0 of a process group that sends nothing. A job is a config.json
-and traincast's settings. Trainer and DeepSpeed need real tensors, so their models are small; the others are fake.
+transformers' own models train for two steps. A job is a config.json and traincast's settings. Trainer needs real
+tensors, so its models are small, and its ranks meet over gloo; the others are fake, and have their real sizes.
 """
 
+import gc
 import json
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -12,6 +14,7 @@ import weakref
 from contextlib import nullcontext
 from unittest.mock import patch
 
+from gloo_trainers import as_if_on_gpus  # isort: skip; it sets the environment that DeepSpeed reads
 import torch
 import torch.distributed as dist
 import transformers
@@ -128,7 +131,8 @@ def train_in_a_loop(config, settings, tokens, started):
     model, is_sharded = model_of(config, settings), settings.get("strategy") == "fsdp"
     if is_sharded:
         policy = MixedPrecisionPolicy(torch.bfloat16, {16: torch.bfloat16, 32: torch.float32}[settings["reduce_bits"]])
-        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        with unset_fake_temporarily():
+            mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
         for layer in model.model.layers:
             fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=settings["zero_stage"] == 3)
         fully_shard(model, mesh=mesh, mp_policy=policy)
@@ -154,12 +158,23 @@ def train_in_a_loop(config, settings, tokens, started):
 
 
 def train_with_trainer(config, settings, tokens, started):
-    """On DDP or DeepSpeed, with Trainer's own defaults."""
-    passes, zero = settings.get("accumulation", 1), None
+    """On DDP, FSDP or DeepSpeed, with Trainer's own defaults."""
+    passes, wrapper = settings.get("accumulation", 1), {}
     if settings["framework"] == "deepspeed":
         zero = {"stage": settings["zero_stage"], "reduce_bucket_size": settings["bucket_size"] // 2}
         zero = {"zero_optimization": zero, "bf16": {"enabled": True}, "zero_allow_untested_optimizer": True}
-        zero |= dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+        auto = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+        wrapper = {"deepspeed": zero | auto}
+    elif settings.get("strategy") == "fsdp":
+        wrapper = {"fsdp": True}
+    os.environ |= {"WRAPPED": "yes" if wrapper else "", "ACCELERATE_TORCH_DEVICE": "cpu"}
+    transformers.TrainingArguments._validate_args = lambda self: None  # it refuses bf16 where it finds no GPU
+
+    class Start(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            gc.collect()
+            started()
+
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -167,19 +182,14 @@ def train_with_trainer(config, settings, tokens, started):
             per_device_train_batch_size=len(tokens),
             gradient_accumulation_steps=passes,
             bf16=True,
-            use_cpu=True,
-            deepspeed=zero,
+            use_cpu=not wrapper,
             save_strategy="no",
             disable_tqdm=True,
+            dataloader_pin_memory=False,
+            **wrapper,
         )
-        model = model_of(config, settings)
-        samples = [{"input_ids": tokens[0], "labels": tokens[0]}] * (STEPS * passes * len(tokens) * 8)
-
-        class Start(transformers.TrainerCallback):
-            def on_train_begin(self, *_, **__):
-                started()
-
-        transformers.Trainer(model, arguments, train_dataset=samples, callbacks=[Start()]).train()
+        samples = [{"input_ids": tokens[0], "labels": tokens[0]}] * (STEPS * passes * len(tokens) * dist.get_world_size())
+        transformers.Trainer(model_of(config, settings), arguments, train_dataset=samples, callbacks=[Start()]).train()
 
 
 def peak(job):
@@ -197,9 +207,35 @@ def peak(job):
     return lifetimes.peak
 
 
+def run_rank(jobs, rank, store):
+    """Fake tensors need only one rank, of a process group that sends nothing."""
+    ranks = jobs[0]["settings"]["devices_per_node"] if store else 8
+    os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) | {"MASTER_ADDR": "127.0.0.1"}
+    os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    where = {"backend": "gloo", "init_method": f"file://{store}"} if store else {"backend": "fake", "store": FakeStore()}
+    dist.init_process_group(**where, rank=rank, world_size=ranks)
+    for job in jobs:
+        size = peak(job)
+        if rank == 0:
+            print("peak", size, job["name"], flush=True)
+    if store:
+        dist.barrier()
+
+
+def run_ranks(jobs, count, store=None):
+    ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=(jobs, at, store)) for at in range(count)]
+    for one in ranks:
+        one.start()
+    for one in ranks:
+        one.join(600)
+        one.kill()
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="8", LOCAL_WORLD_SIZE="8", MASTER_ADDR="127.0.0.1")
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
-    for job in json.load(sys.stdin):
-        print("peak", peak(job), flush=True)
+    as_if_on_gpus()
+    asked = json.load(sys.stdin)
+    run_ranks([job for job in asked if not job["trainer"]], 1)
+    for job in (job for job in asked if job["trainer"]):
+        with tempfile.TemporaryDirectory() as folder:
+            run_ranks([job], job["settings"]["devices_per_node"], f"{folder}/store")

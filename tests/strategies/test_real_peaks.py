@@ -1,6 +1,7 @@
 """The allocated peak, against the lifetimes of the tensors in transformers' own models."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ QWEN, SMALL = llama(4, 2048, 6144, 32000, kind="qwen3"), llama(4, 256, 768, 2048
 BF16, FULL, LORA = {"state_precision": "bf16"}, {"recompute": "full"}, {"lora_rank": 16}
 SHORT, TWICE = {"sequence": 256}, {"accumulation": 2}
 FSDP = {"devices_per_node": 8, "strategy": "fsdp", "zero_stage": 3, "reduce_bits": 16}
-DDP = {"devices_per_node": 8, "sequence": 128}
+DDP = {"devices_per_node": 2, "sequence": 128}
 ZERO = {**DDP, "framework": "deepspeed", "bucket_size": 200_000}
 
 IN_A_LOOP = {
@@ -57,13 +58,15 @@ WITH_TRAINER = {
     "ddp": (SMALL, DDP),
     "ddp, checkpointed, accumulating": (SMALL, DDP | FULL | TWICE),
     "ddp, lora": (SMALL, DDP | LORA),
+    "trainer's fsdp": (SMALL, FSDP | DDP),
+    "trainer's fsdp, accumulating": (SMALL, FSDP | DDP | FULL | TWICE),
     "zero-1": (SMALL, ZERO | {"zero_stage": 1}),
     "zero-2": (SMALL, ZERO | FULL | {"zero_stage": 2}),
     "zero-3": (SMALL, ZERO | TWICE | {"zero_stage": 3}),
 }
 USUAL = {"framework": "huggingface", "devices_per_node": 1, "batch": 2, "sequence": 4096, "fused_optimizer": True}
 JOBS = {
-    name: {"config": config, "settings": USUAL | settings, "trainer": name in WITH_TRAINER}
+    name: {"name": name, "config": config, "settings": USUAL | settings, "trainer": name in WITH_TRAINER}
     for name, (config, settings) in (IN_A_LOOP | WITH_TRAINER).items()
 }
 
@@ -71,9 +74,9 @@ JOBS = {
 def real_peaks(names):
     script, jobs = Path(__file__).with_name("real_peaks.py"), json.dumps([JOBS[name] for name in names])
     done = subprocess.run([sys.executable, script], input=jobs, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-3000:]
-    peaks = [int(line.split()[1]) for line in done.stdout.splitlines() if line.startswith("peak ")]
-    return dict(zip(names, peaks, strict=True))
+    peaks = {name: int(size) for size, name in re.findall(r"^peak (\d+) (.*)", done.stdout, re.MULTILINE)}
+    assert peaks.keys() == set(names), done.stderr[-3000:]
+    return peaks
 
 
 def predicted(name, folder):
