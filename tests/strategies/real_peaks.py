@@ -64,7 +64,7 @@ class Lifetimes(TorchDispatchMode):
 def model_of(config, settings):
     """PEFT cannot convert fake weights, so the model is built with none, and then given some."""
     with unset_fake_temporarily(), torch.device("meta"):
-        model = _without_weights(config, settings)
+        model = _built(config, settings)
     made = {}
     for module in model.modules():
         for name, one in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -76,7 +76,7 @@ def model_of(config, settings):
     return model
 
 
-def _without_weights(config, settings):
+def _built(config, settings):
     in_16_bits = settings.get("state_precision") == "bf16" or settings.get("lora_rank")
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**config, use_cache=False),
@@ -141,8 +141,8 @@ def train_in_a_loop(config, settings, tokens, started):
     def precision():
         return torch.autocast("cpu", torch.bfloat16, enabled=not is_sharded)
 
-    started()
     for _ in range(STEPS):
+        started()  # DTensor tries each operation out at its whole size, the first time
         for at in range(passes):
             if is_sharded:
                 model.set_requires_gradient_sync(at == passes - 1)
@@ -188,8 +188,10 @@ def train_with_trainer(config, settings, tokens, started):
             dataloader_pin_memory=False,
             **wrapper,
         )
-        samples = [{"input_ids": tokens[0], "labels": tokens[0]}] * (STEPS * passes * len(tokens) * dist.get_world_size())
-        transformers.Trainer(model_of(config, settings), arguments, train_dataset=samples, callbacks=[Start()]).train()
+        samples = [{"input_ids": tokens[0], "labels": tokens[0]}] * (
+            STEPS * passes * len(tokens) * dist.get_world_size()
+        )
+        transformers.Trainer(_built(config, settings), arguments, train_dataset=samples, callbacks=[Start()]).train()
 
 
 def peak(job):
@@ -201,7 +203,12 @@ def peak(job):
 
     # transformers cannot look at fake tokens, and makes a mask as if they were padded.
     unpadded = patch.multiple(masking_utils, is_tracing=lambda *_: False, find_packed_sequence_indices=lambda _: None)
-    with nullcontext() if "padding" in settings else unpadded, lifetimes.fake or nullcontext(), lifetimes.following_resizes(), lifetimes:
+    with (
+        nullcontext() if "padding" in settings else unpadded,
+        lifetimes.fake or nullcontext(),
+        lifetimes.following_resizes(),
+        lifetimes,
+    ):
         tokens = torch.zeros(settings["batch"], settings["sequence"], dtype=torch.long)
         (train_with_trainer if job["trainer"] else train_in_a_loop)(job["config"], settings, tokens, started)
     return lifetimes.peak
@@ -212,7 +219,9 @@ def run_rank(jobs, rank, store):
     ranks = jobs[0]["settings"]["devices_per_node"] if store else 8
     os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) | {"MASTER_ADDR": "127.0.0.1"}
     os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
-    where = {"backend": "gloo", "init_method": f"file://{store}"} if store else {"backend": "fake", "store": FakeStore()}
+    where = (
+        {"backend": "gloo", "init_method": f"file://{store}"} if store else {"backend": "fake", "store": FakeStore()}
+    )
     dist.init_process_group(**where, rank=rank, world_size=ranks)
     for job in jobs:
         size = peak(job)
@@ -223,7 +232,9 @@ def run_rank(jobs, rank, store):
 
 
 def run_ranks(jobs, count, store=None):
-    ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=(jobs, at, store)) for at in range(count)]
+    ranks = [
+        multiprocessing.get_context("fork").Process(target=run_rank, args=(jobs, at, store)) for at in range(count)
+    ]
     for one in ranks:
         one.start()
     for one in ranks:

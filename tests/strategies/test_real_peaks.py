@@ -17,11 +17,17 @@ def llama(layers, hidden, ffn, vocabulary, *, tied=False, kind="llama"):
     return {"model_type": kind, "tie_word_embeddings": tied, **sizes, **heads}
 
 
-WIDE, TIED, FEW_WORDS = llama(4, 4096, 14336, 128256), llama(4, 2048, 8192, 128256, tied=True), llama(6, 4096, 11008, 8000)
+WIDE, TIED, FEW_WORDS = (
+    llama(4, 4096, 14336, 128256),
+    llama(4, 2048, 8192, 128256, tied=True),
+    llama(6, 4096, 11008, 8000),
+)
 QWEN, SMALL = llama(4, 2048, 6144, 32000, kind="qwen3"), llama(4, 256, 768, 2048)
 BF16, FULL, LORA = {"state_precision": "bf16"}, {"recompute": "full"}, {"lora_rank": 16}
 SHORT, TWICE = {"sequence": 256}, {"accumulation": 2}
 FSDP = {"devices_per_node": 8, "strategy": "fsdp", "zero_stage": 3, "reduce_bits": 16}
+# A script that wraps the layers and the root. Its model is transformers', which does not repeat keys.
+BY_HAND = FSDP | {"framework": "pytorch", "attention": "flash-2", "reduce_each_pass": False}
 DDP = {"devices_per_node": 2, "sequence": 128}
 ZERO = {**DDP, "framework": "deepspeed", "bucket_size": 200_000}
 
@@ -45,14 +51,14 @@ IN_A_LOOP = {
     "lora": (FEW_WORDS, LORA),
     "lora, bf16, attention": (FEW_WORDS, LORA | BF16 | {"lora_targets": "attention"}),
     "lora, checkpointed": (FEW_WORDS, LORA | FULL | {"batch": 4}),
-    "fsdp": (WIDE, FSDP),
-    "fsdp, checkpointed": (FEW_WORDS, FSDP | FULL),
-    "fsdp, short, reduced in fp32": (WIDE, FSDP | FULL | SHORT | {"reduce_bits": 32}),
-    "fsdp, short, few words": (FEW_WORDS, FSDP | FULL | SHORT),
-    "fsdp, tied, short": (TIED, FSDP | FULL | SHORT),
-    "fsdp, not resharded": (FEW_WORDS, FSDP | {"zero_stage": 2}),
-    "fsdp, accumulating": (FEW_WORDS, FSDP | FULL | TWICE),
-    "fsdp, lora": (FEW_WORDS, FSDP | FULL | LORA | BF16),
+    "fsdp": (WIDE, BY_HAND),
+    "fsdp, checkpointed": (FEW_WORDS, BY_HAND | FULL),
+    "fsdp, short, reduced in fp32": (WIDE, BY_HAND | FULL | SHORT | {"reduce_bits": 32}),
+    "fsdp, short, few words": (FEW_WORDS, BY_HAND | FULL | SHORT),
+    "fsdp, tied": (TIED, BY_HAND | FULL),
+    "fsdp, not resharded": (FEW_WORDS, BY_HAND | {"zero_stage": 2}),
+    "fsdp, accumulating": (FEW_WORDS, BY_HAND | FULL | TWICE),
+    "fsdp, lora": (FEW_WORDS, BY_HAND | FULL | LORA | BF16),
 }
 WITH_TRAINER = {
     "ddp": (SMALL, DDP),

@@ -29,6 +29,7 @@ class Framework:
     # Its models are plain modules, as transformers' are: a product for each projection, and softmax in fp32.
     plain_modules: bool = False
     repeats_keys: bool = False  # for each query head, before PyTorch's attention; otherwise only under a mask
+    root_unit: bool = False  # FSDP gathers the embedding and the head together, and keeps them through a pass
     caches_fp8: bool = False  # Transformer Engine keeps each weight and its transpose in fp8, beside the 16-bit one
     tuned: bool = False  # the GPU's clocks and kernels are set for the model
     fused_accumulation: bool = False  # the product for a weight's gradient adds straight into the stored gradient
@@ -65,6 +66,7 @@ _PYTORCH = Framework(
     weights="autocast",
     plain_modules=True,
     repeats_keys=True,
+    root_unit=True,
     stops_recomputing=True,
     overlaps_backward=False,
     defaults={"grouped_experts": False, "fused_optimizer": False},
@@ -74,6 +76,7 @@ _HUGGING_FACE = replace(
     _PYTORCH,
     spellings="hugging ?face|hf|transformers|trl|accelerate",
     repeats_keys=False,
+    root_unit=False,
     defaults={"reduce_each_pass": False, "gather_each_pass": True},
 )
 # Megatron-LM before Transformer Engine, and its fork Megatron-DeepSpeed. All gradients are sent after the last
@@ -110,7 +113,7 @@ _DEEPSPEED = Framework(
     overlaps_backward=False,
     deepspeed=True,
     plain_modules=True,
-    defaults={"strategy": "fsdp", "gather_in_forward": False, "fused_optimizer": False},
+    defaults={"strategy": "fsdp", "gather_in_forward": False},
 )
 # It waited for each gather, and had the host copy one slice for each rank (release 0.3.16).
 _EARLY_DEEPSPEED = replace(
@@ -139,9 +142,9 @@ _LLM_FOUNDRY = Framework(
 
 
 def _on_transformers(today: Framework) -> Framework:
-    """Until late 2025, transformers looped over the experts, always repeated keys, and did not fuse AdamW."""
+    """Return a framework with transformers 4 before 2026: it looped over the experts, and did not fuse AdamW."""
     earlier = {**today.defaults, "grouped_experts": False, "fused_optimizer": False}
-    return replace(today, before=(2026, replace(today, repeats_keys=True, defaults=earlier)))
+    return replace(today, before=(2026, replace(today, repeats_keys=True, root_unit=True, defaults=earlier)))
 
 
 # A table's cell means the first whose spellings it holds.
@@ -169,7 +172,9 @@ FRAMEWORKS: dict[str, Framework] = {
     # Neither has DDP. MXNet's key-value store cuts large arrays up.
     "tensorflow": replace(_PYTORCH, spellings=r"tensorflow\d?|tf\d?|keras", defaults={"strategy": "horovod"}),
     "mxnet": replace(_PYTORCH, spellings="mxnet", defaults={"strategy": "horovod", "partitioned": True}),
-    "other": Framework("other", validated=False, cross_entropy="one-kernel", defaults=_DISTRIBUTED_OPTIMIZER),
+    "other": Framework(
+        "other", validated=False, cross_entropy="one-kernel", selective="pointwise", defaults=_DISTRIBUTED_OPTIMIZER
+    ),
 }
 
 

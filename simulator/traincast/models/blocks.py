@@ -177,9 +177,9 @@ def _classifier(modules: Modules, own: Classifier) -> Tape:
 
 
 def _loss(modules: Modules, tape: Tape, logits: int) -> None:
-    """Cross-entropy saves fp32 probabilities. Unfused, it goes over an fp32 copy of the logits several times."""
+    """Unfused, cross-entropy saves fp32 probabilities and goes over them several times. One kernel works in place."""
     size, config, loss = modules.size, modules.config, modules.framework.cross_entropy
-    saved, working = FP32, 2 * FP32 if loss == "copies" else size
+    saved, working = {"copies": (FP32, 2 * FP32), "in-place": (FP32, size), "one-kernel": (size, 0)}[loss]
     if config.compiled and config.weights != "sharded":  # under FSDP only the layers are compiled
         loss, saved, working = "one-kernel", size, size
     forward, backward = (2 * size, 2 * size) if loss == "one-kernel" else (size + 4 * FP32, 5 * FP32 + size)
@@ -195,9 +195,11 @@ def _loss_in_parts(modules: Modules, tape: Tape, words: int) -> None:
     size, hidden, config = modules.size, modules.model.hidden, modules.config
     logits, is_fused = modules.tokens * words, config.loss == "fused"
     parts = min(modules.tokens, -(-words // hidden) if is_fused else LOSS_CHUNKS)
-    in_one_kernel = is_fused or config.compiled or not modules.framework.general
+    in_place = is_fused or modules.framework.cross_entropy == "one-kernel"
+    in_one_kernel = in_place or config.compiled or not modules.framework.general
     traffic = logits * (3 * size if in_one_kernel else 2 * size + 9 * FP32)
     table = 0 if config.lora_rank else words * hidden * size  # each part adds its gradient to that of the others
     work = modules.ops.stream("loss", traffic, fixed=3 * (parts - 1) * table)
     tape.add([launched(work, 4 * parts)], [])
-    tape.working_bytes = logits / parts * (size if is_fused else 3 * FP32) + modules.tokens * hidden * size + 2 * table
+    copies = 2 * table if modules.framework.plain_modules else 0  # other trainers add into the stored gradient
+    tape.working_bytes = logits / parts * (size if in_place else 3 * FP32) + modules.tokens * hidden * size + copies

@@ -39,7 +39,7 @@ def update_of(modules: Modules, trained: Trained) -> Update:
     if modules.weight_size < size:  # it also takes the gradients' norm, clears them, and copies the new weights
         state += elements * size
         traffic += elements * (2 * modules.gradient_size + size + modules.weight_size)
-    if framework.deepspeed or (modules.gradient_size < size and not framework.tuned):
+    if modules.gradient_size < size and not framework.tuned:
         temporary += elements * size  # the gradients are first copied to the type of the state
     ops = [modules.ops.stream(modules.config.optimizer, 0, fixed=traffic, kernels=kernels)]
     if modules.config.optimizer == "muon" and trained.in_layers:
@@ -64,7 +64,12 @@ def _costs(modules: Modules, trained: Trained) -> tuple[float, float, float, int
             return 0, copies, ADAFACTOR_PASSES * trained.elements * FP32, ADAFACTOR_KERNELS * trained.tensors
         case "muon":  # the embedding and the head keep AdamW
             layers = trained.in_layers * size
-            return 2 * whole - layers, trained.largest_in_layers * FP32, MUON_PASSES * layers + ADAM_PASSES * (whole - layers), trained.tensors
+            return (
+                2 * whole - layers,
+                trained.largest_in_layers * FP32,
+                MUON_PASSES * layers + ADAM_PASSES * (whole - layers),
+                trained.tensors,
+            )
         case "sgd":
             return whole, 0, SGD_PASSES * whole, 1
 

@@ -1,74 +1,182 @@
-"""For a job that does not fit in memory: by how much, and which changes would make it fit."""
+"""For a job that does not fit in memory: by how much, and which changes would make it fit.
 
-from collections.abc import Iterator
+Only changes that its framework can run are offered, the least costly in speed first.
+"""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from traincast.config.settings import MAX_MICROBATCHES
+from traincast.engine.simulate import simulate
 from traincast.errors import InputError
+from traincast.predict.baseline import per_gpu_rate
 from traincast.predict.case import Case
-from traincast.strategies.build import host_memory_of, host_shortfall, memory_of
+from traincast.predict.runnable import rules_broken_by
+from traincast.strategies.build import build_program, host_memory_of, host_shortfall, memory_of
 from traincast.strategies.job import Job
 from traincast.units import counted, format_bytes
 
-MAX_DOUBLINGS = 6
-MAX_REMEDIES = 4
+FACTORS = (2, 4, 8, 16, 32, 64)
+MAX_REMEDIES = 5
+LEAST_COST = 0.005  # of the speed, that is worth a mention
+
+Change = Mapping[str, object]
+Ladder = list[Change]  # ever larger changes to one thing
+
+
+@dataclass(frozen=True)
+class Remedy:
+    settings: Change
+    speed: float  # a GPU's throughput, over that of the job if it had fitted
+    is_tight: bool
+
+    def __str__(self) -> str:
+        words = [f"{key} {str(value).lower()}" for key, value in self.settings.items() if key != "nodes"]
+        if isinstance(nodes := self.settings.get("nodes"), int):
+            words.append(counted(nodes, "node"))
+        cost = f"{abs(self.speed - 1):.0%} {'faster' if self.speed > 1 else 'slower'}"
+        if abs(self.speed - 1) < LEAST_COST:
+            cost = "as fast"
+        each = " a GPU" if nodes else ""
+        listed = " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+        return f"{listed} ({cost}{each}{', but tight' if self.is_tight else ''})"
 
 
 def shortfall(case: Case) -> str:
     job = case.job()
-    device, needed = case.device(job), memory_of(job).device
+    device, memory = case.device(job), memory_of(job)
     assert device
-    over = needed - device.memory_bytes
-    line = f"On {counted(job.ranks, 'GPU')} it needs {format_bytes(needed)} a GPU, {format_bytes(over)} too much."
+    lines = []
+    if (over := memory.device - device.memory_bytes) > 0:
+        needs = f"{format_bytes(memory.device)} a GPU, {format_bytes(over)} too much"
+        near = ", though within the estimate's error" if memory.low <= device.memory_bytes else ""
+        lines.append(f"On {counted(job.ranks, 'GPU')} it needs {needs}{near}.")
     if host_over := host_shortfall(job):
-        host = f"Offloading needs {format_bytes(host_memory_of(job))} of each host, {format_bytes(host_over)} too much."
-        line = f"{line} {host}" if over > 0 else host
-    remedies = [found for trials in _changes(case, job) if (found := _first_that_fits(trials))][:MAX_REMEDIES]
-    if remedies:
-        return f"{line} It would fit with {', or '.join(remedies)}."
-    if together := _first_that_fits(_all_at_once(case, job)):
-        return f"{line} No single change makes it fit, but these together do: {together}."
-    return f"{line} No single change makes it fit; combine more GPUs, sharding, tp, pp and recompute."
+        needs = f"{format_bytes(host_memory_of(job))} of each host, {format_bytes(host_over)} too much"
+        lines.append(f"Offloading needs {needs}.")
+    if found := remedies(case)[:MAX_REMEDIES]:
+        lines.append(f"It would fit with {_listed(found)}.")
+    elif together := _together(case, job):
+        lines.append(f"No single change makes it fit, but these together do: {together}.")
+    else:
+        lines.append("No single change makes it fit; combine more GPUs, sharding, tp, pp and recompute.")
+    if other := _fitting(case, _other_training(case)):
+        lines.append(f"If the training itself may change, it would also fit with {_listed(other)}.")
+    return " ".join(lines)
 
 
-def _changes(case: Case, job: Job) -> Iterator[list[tuple[str, Case]]]:
-    """Yield, for each thing that can be changed, ever larger changes to it."""
-    settings = job.config
-    factors = [2**power for power in range(1, MAX_DOUBLINGS + 1)]
+def _listed(found: list[Remedy]) -> str:
+    return "; or ".join(map(str, found))
 
-    batch = job.workload.batch or 1
-    yield [(f"batch {batch // by}", case.changed(batch=batch // by)) for by in factors if batch >= by]
-    stages = [stage for stage in (1, 3) if settings.strategy != "fsdp" or stage > settings.zero_stage]
-    yield [(f"strategy fsdp and zero_stage {at}", case.changed(strategy="fsdp", zero_stage=at)) for at in stages]
+
+def remedies(case: Case) -> list[Remedy]:
+    """Return the single changes that make a job fit and leave its training as it is. More nodes come last."""
+    job = case.job()
+    found = _fitting(case, [*_leaner(case, job), *_splits(case, job)])
+    return found + _fitting(case, [_more_nodes(case)] if job.config.strategy == "fsdp" else [])
+
+
+def _leaner(case: Case, job: Job) -> Iterator[Ladder]:
+    """Yield the changes that keep the layout, roughly from the cheapest."""
+    config, batch = job.config, job.workload.batch or 1
+    if case.architecture:
+        yield [{"loss": kind} for kind in ("fused", "chunked")]
+        yield [{"attention": "flash"}] if config.attention == "standard" else []
+        yield [{"fused_kernels": True}]
+        yield [{"fused_optimizer": True}]
+    yield [_smaller_passes(case, batch, by) for by in range(2, min(batch, MAX_MICROBATCHES) + 1) if batch % by == 0]
+    if config.strategy == "fsdp":
+        yield [{"zero_stage": stage} for stage in range(config.zero_stage + 1, 4)]
+        yield [{"reduce_each_pass": True}] if config.zero_stage > 1 and config.accumulation > 1 else []
+    else:
+        yield [{"strategy": "fsdp", "zero_stage": stage} for stage in (1, 2, 3)]
+    if case.architecture:
+        shares = [{"recompute": "full", "recompute_share": share} for share in (0.25, 0.5, 0.75)]
+        whole = {"recompute": "full"} | ({"recompute_share": 1.0} if config.recompute_share < 1 else {})
+        yield [{"recompute": "selective"}, *shares, whole]
+    if config.offload == "none":
+        yield [{"offload": what} for what in ("activations", "optimizer", "parameters")]
+
+
+def _smaller_passes(case: Case, batch: int, by: int) -> Change:
+    """The step keeps its samples. A global batch sets the number of passes by itself."""
+    if case.config.global_batch and "accumulation" not in case.settings.stated:
+        return {"batch": batch // by}
+    return {"batch": batch // by, "accumulation": case.config.accumulation * by}
+
+
+def _splits(case: Case, job: Job) -> Iterator[Ladder]:
     if model := case.architecture:
-        yield [(f"recompute {kind}", case.changed(recompute=kind)) for kind in ("selective", "full")]
-        for key in ("tp", "ep") if model.experts else ("tp",):
-            ways = [getattr(settings, key) * by for by in factors]
-            yield [(f"{key} {count}", case.changed(**{key: count})) for count in ways if count <= job.ranks]
-        yield [(f"pp {settings.pp * by}", case.changed(pp=settings.pp * by)) for by in factors]
-    if settings.strategy == "fsdp":
-        yield [(f"{settings.nodes * by:,} nodes", case.changed(nodes=settings.nodes * by)) for by in factors]
+        for key in ("tp", "pp", "cp", "ep") if model.experts else ("tp", "pp", "cp"):
+            yield [{key: ways} for by in FACTORS if (ways := getattr(job.config, key) * by) <= job.ranks]
 
 
-def _all_at_once(case: Case, job: Job) -> list[tuple[str, Case]]:
-    """Return the leanest form of the same layout, on ever more nodes."""
-    settings, changes = job.config, []
-    if (job.workload.batch or 1) > 1:
-        case = case.changed(batch=1)
-        changes.append("batch 1")
-    if case.architecture and case.settings.recompute != "full":
-        case = case.changed(recompute="full")
-        changes.append("recompute full")
-    if (settings.strategy, settings.zero_stage) != ("fsdp", 3):
-        case = case.changed(strategy="fsdp", zero_stage=3)
-        changes.append("strategy fsdp at zero_stage 3")
-    sizes = (case.settings.nodes * 2**power for power in range(MAX_DOUBLINGS + 1))
-    return [(", ".join([*changes, counted(nodes, "node")]), case.changed(nodes=nodes)) for nodes in sizes]
+def _more_nodes(case: Case) -> Ladder:
+    return [{"nodes": case.settings.nodes * by} for by in FACTORS]
 
 
-def _first_that_fits(trials: list[tuple[str, Case]]) -> str | None:
-    for words, case in trials:
-        try:
-            if case.fits(case.job()):
-                return words
-        except InputError:
-            continue
+def _other_training(case: Case) -> list[Ladder]:
+    if not case.architecture:
+        return []
+    if case.config.lora_rank:
+        return [[{"frozen_precision": "nf4"}]]
+    return [[{"state_precision": "bf16"}], [{"optimizer": "adamw-8bit"}]]
+
+
+def _fitting(case: Case, ladders: list[Ladder]) -> list[Remedy]:
+    """Return the first change of each ladder that fits, the fastest first."""
+    changes = [next((change for change in ladder if _fits(case, change)), None) for ladder in ladders]
+    found = [remedy for change in changes if change and (remedy := _priced(case, change))]
+    return sorted(found, key=lambda remedy: -remedy.speed)
+
+
+def _together(case: Case, job: Job) -> Remedy | None:
+    """Add the leanest form of one thing after another until the job fits, and then take back what it does not need."""
+    steps: list[Change] = []
+    for ladder in _leaner(case, job):
+        allowed = [change for change in ladder if _job_with(case, _merged([*steps, change]))]
+        steps += allowed[:1] if allowed and "loss" in allowed[0] else allowed[-1:]
+    on_gpus = [step for step in steps if "offload" not in step]
+    for trial in (on_gpus, steps, *([*on_gpus, more] for more in _more_nodes(case))):
+        if _fits(case, _merged(trial)):
+            for step in trial[::-1]:
+                fewer = [one for one in trial if one is not step]
+                trial = fewer if _fits(case, _merged(fewer)) else trial
+            return _priced(case, _merged(trial))
     return None
+
+
+def _merged(changes: list[Change]) -> Change:
+    return {key: value for change in changes for key, value in change.items()}
+
+
+def _job_with(case: Case, change: Change) -> Job | None:
+    """Return the changed job, unless it cannot be laid out or the change breaks a rule of its framework."""
+    other = case.changed(**change)
+    try:
+        return None if set(rules_broken_by(other)) - set(rules_broken_by(case)) else other.job()
+    except InputError:
+        return None
+
+
+def _fits(case: Case, change: Change) -> bool:
+    job = _job_with(case, change)
+    try:
+        return bool(job and case.changed(**change).fits(job))
+    except InputError:
+        return False
+
+
+def _priced(case: Case, change: Change) -> Remedy | None:
+    other = case.changed(**change)
+    try:
+        return Remedy(change, _rate(other) / _rate(case), other.is_tight(other.job()))
+    except InputError:  # too long a step to simulate
+        return None
+
+
+@lru_cache(maxsize=16)
+def _rate(case: Case) -> float:
+    job = case.job()
+    return per_gpu_rate(job, simulate(build_program(job)).step_s)

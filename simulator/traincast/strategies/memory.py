@@ -36,6 +36,7 @@ class Memory:
     logits: float = 0.0  # all that the output layer and the loss hold
     temporaries: float = 0.0  # of the layer at work, or of the update
     buffers: float = 0.0  # buckets, fusion buffers and gathered parameters
+    slack: float = 0.0  # that the allocator reserves besides
     outside: float = CONTEXT_BYTES  # no tensors: the context and the communicators
 
     @property
@@ -50,20 +51,26 @@ class Memory:
     @property
     def device(self) -> float:
         """What the job needs of the GPU, as nvidia-smi shows it when memory is short."""
-        return self._with_slack("memory/slack") + self.outside
+        return self.total + self.slack + self.outside
 
     @property
     def low(self) -> float:
         """The lower end of an 80% interval around `device`."""
-        return self._with_slack("memory/low-slack") + self.outside / FITTED["memory/outside-spread"]
+        return self.total - FITTED["memory/below"] * self.transient + self.outside / FITTED["memory/outside-spread"]
 
     @property
     def high(self) -> float:
-        return self._with_slack("memory/high-slack") + self.outside * FITTED["memory/outside-spread"]
+        return (
+            self.total
+            + self.slack
+            + FITTED["memory/above"] * self.transient
+            + self.outside * FITTED["memory/outside-spread"]
+        )
 
-    def _with_slack(self, figure: str) -> float:
-        """Weights and the optimiser's state are allocated once. The rest comes and goes, and leaves gaps."""
-        return self.total + FITTED[figure] * (self.total - self.parameters - (self.optimizer or 0.0))
+    @property
+    def transient(self) -> float:
+        """The tensors that come and go, and so leave gaps. Weights and the optimiser's state are allocated once."""
+        return self.total - self.parameters - (self.optimizer or 0.0)
 
     def fits(self, device_bytes: int) -> bool | None:
         """Return None where it cannot be told."""
@@ -121,7 +128,10 @@ def peak_memory(job: Job, stage: int, distributed: Callable[[Memory, int, Moment
         own = distributed(alone, stage, moment)
         return own if keeps_gradients else replace(own, gradients=own.gradients * moment.made)
 
-    return max(map(held, _moments(job, stage)), key=lambda memory: memory.total)
+    fullest = [held(moment) for moment in _moments(job, stage)]
+    peak = max(fullest, key=lambda memory: memory.total)
+    reserved = max(one.total + max(one.slack, FITTED["memory/slack"] * one.transient) for one in fullest)
+    return replace(peak, slack=reserved - peak.total)
 
 
 def _keeps_gradients(job: Job) -> bool:

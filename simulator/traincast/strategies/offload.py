@@ -85,7 +85,7 @@ class Offloading(Strategy):
             sizes = [block.activation_bytes for block in blocks if block.is_layer]
             largest = max(sizes, default=(whole.activations or 0.0) / UNKNOWN_BLOCKS)
             return replace(held, activations=held.activations and min(held.activations, BLOCKS_IN_FLIGHT * largest))
-        held = replace(held, optimizer=0.0, temporaries=0.0 if moment.at == "update" else held.temporaries)
+        held = replace(held, optimizer=0.0, slack=0.0, temporaries=0.0 if moment.at == "update" else held.temporaries)
         if self._each_pass or (self._moves_gradients and self.job.config.accumulation == 1):
             held = replace(held, gradients=0.0)
         if self.what == "parameters":

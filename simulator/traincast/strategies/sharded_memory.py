@@ -33,27 +33,31 @@ class ShardedMemory:
         if config.zero_stage == 1:
             return whole
         gradients = whole.gradients * share
-        if config.accumulation > 1 and not config.reduce_each_pass and moment.at != "update":
-            gradients = sum(map(self._reduced, self.units))  # they add up unsharded
+        if self._adds_up_unsharded and moment.at != "update":
+            gradients = sum(map(self._reduced, self.units))
         if moment.at == "end":  # the unit's new gradients are among the buffers
             whole = replace(whole, temporaries=0.0)
         buffers = 0.0 if moment.at == "update" else self._in_flight(moment)
         return replace(whole, parameters=whole.parameters * self.share, gradients=gradients, buffers=buffers)
 
+    @property
+    def _adds_up_unsharded(self) -> bool:
+        return self.job.config.accumulation > 1 and not self.job.config.reduce_each_pass
+
     def _under_zero(self, whole: Memory, moment: Moment) -> Memory:
-        config, gradients = self.job.config, sum(unit.gradient_bytes for unit in self.units)
-        bucket = config.bucket_size or ZERO_BUCKET_BYTES
+        """The update flattens a rank's gradients into one tensor, and then copies that to the type of the state."""
+        config = self.job.config
+        bucket, shard = config.bucket_size or ZERO_BUCKET_BYTES, whole.gradients * self.share
+        widened = shard * (2 if config.state_precision == "fp32" and config.precision not in ("fp32", "tf32") else 1)
+        if config.zero_stage < 3 and moment.at == "update":
+            # The next step's tensors split so large a block, so the allocator cannot count on using it again.
+            temporaries = max(whole.temporaries, widened + 2 * shard)
+            return replace(whole, gradients=0.0, temporaries=temporaries, slack=widened)
         if config.zero_stage < 3:
-            if moment.at == "update":  # the gradients' fp32 copy, among the temporaries, has replaced them
-                return replace(whole, gradients=0.0)
-            return replace(
-                whole, gradients=whole.gradients * (self.share if config.zero_stage == 2 else 1), buffers=bucket
-            )
-        whole = replace(
-            whole, parameters=whole.parameters * self.share, gradients=gradients * self.share, buffers=bucket
-        )
+            return replace(whole, gradients=shard if config.zero_stage == 2 else whole.gradients, buffers=bucket)
+        whole = replace(whole, parameters=whole.parameters * self.share, gradients=shard, buffers=bucket)
         if moment.at == "update":  # it takes one sub-group at a time
-            groups = max(1.0, 2 * gradients * self.share / ZERO_SUB_GROUP_BYTES)
+            groups = max(1.0, widened / ZERO_SUB_GROUP_BYTES)
             return replace(whole, temporaries=whole.temporaries / groups)
         sizes = [unit.bytes for unit in self.units]
         return replace(whole, buffers=bucket + min(sum(sizes), max(ZERO_LIVE_BYTES, *sizes)))
@@ -67,35 +71,56 @@ class ShardedMemory:
         workload = self.job.workload
         return set() if workload.traced.units else {block.forward[0] for block in workload.blocks if block.is_layer}
 
+    @cached_property
+    def _layers(self) -> list[Unit]:
+        return [unit for unit in self.units if unit.forward_at in self._layer_places]
+
+    @cached_property
+    def _ends(self) -> list[Unit]:
+        return [unit for unit in self.units if unit.forward_at not in self._layer_places]
+
+    @cached_property
+    def _root(self) -> list[Unit]:
+        """The units that stay gathered through a pass, and are reduced at its end. A tied table is always one."""
+        return self._ends if self.job.config.trainer.root_unit or self.job.workload.blocks[-1].tied_bytes else []
+
     def _in_flight(self, moment: Moment) -> float:
         """Return the gathered weights, and the gradients that are not yet shards."""
-        config, block = self.job.config, moment.block
-        layers = [unit for unit in self.units if unit.forward_at in self._layer_places]
-        if not (block and layers):
+        block, root = moment.block, self._root if self._layers else []
+        if not (block and self._layers):
             return self._most_in_flight()
-        ends = [unit for unit in self.units if unit.forward_at not in self._layer_places]
-        layer = max(layers, key=lambda unit: unit.bytes)
-        own = [layer] if block.is_layer else [unit for unit in ends if unit.forward_at == block.forward[0]]
-        # Around transformers' models, the embedding and the head are one root unit, which stays for the whole pass.
-        root = ends if config.trainer.general else []
-        is_last = moment.at == "end" and block is self.job.workload.blocks[0]
-        if is_last:
-            return sum(_computed(unit) + self._reduced(unit) for unit in root or own)
-        if config.pp > 1:
-            gathered = sum(unit.bytes for unit in self.units)
-        else:
-            ahead = config.prefetch * layer.bytes
-            if config.zero_stage == 2:
-                ahead = (1 - moment.made) * sum(unit.bytes for unit in layers)
-            gathered = ahead + sum(unit.bytes for unit in (*root, *(own if block.is_layer or not root else [])))
+        own = [unit for unit in (self._layers if block.is_layer else self._ends) if unit.forward_at == block.forward[0]]
+        if moment.at == "end" and block is self.job.workload.blocks[0]:
+            return self._gathered(moment, []) * (self.job.config.pp > 1) + self._reducing(root or own, made=True)
+        if root and not block.is_layer:
+            own = []
+        gathered = self._gathered(moment, [*root, *own])
         if not block.is_layer and moment.at == "start":
             return gathered
-        # The head's gradient waits for the root's reduction. The unit before is still being reduced.
-        waiting = max(map(_computed, root), default=0.0)
-        reducing = own if block.is_layer or not root else []
-        return (
-            gathered + waiting + sum(self._reduced(unit) + (moment.at == "end") * _computed(unit) for unit in reducing)
-        )
+        # The head's gradient waits for the root's reduction. Where a layer starts, the one before is being reduced.
+        waiting = 0.0 if self._adds_up_unsharded else max(map(_computed, root), default=0.0)
+        return gathered + waiting + self._reducing(own, made=moment.at == "end")
+
+    def _gathered(self, moment: Moment, at_work: list[Unit]) -> float:
+        config = self.job.config
+        if config.pp > 1:
+            return sum(unit.bytes for unit in self.units)
+        layers = [unit.bytes for unit in self._layers]
+        if config.zero_stage == 2:
+            ahead = (1 - moment.made) * sum(layers)
+        elif moment.logits and moment.at == "start" and not config.trainer.root_unit:  # the loss is outside any unit
+            ahead = 0.0
+        else:
+            ahead = config.prefetch * max(layers)
+        return ahead + sum(unit.bytes for unit in at_work)
+
+    def _reducing(self, units: list[Unit], *, made: bool) -> float:
+        """Return the units' packed gradients; if they were just `made`, also those, and not yet their shards."""
+        new = sum(map(_computed, units)) if made else 0.0
+        if self._adds_up_unsharded:
+            return new
+        shards = self.share * sum(unit.gradient_bytes for unit in units) * (made and self.job.config.accumulation == 1)
+        return new + sum(map(self._reduced, units)) - shards
 
     def _most_in_flight(self) -> float:
         """Return a bound, where it is not known which units meet."""
