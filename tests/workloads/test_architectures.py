@@ -250,6 +250,15 @@ def test_a_vision_tower_takes_time_only_once_images_are_asked_for():
         load_workload("gemma-3-1b", images=1)
 
 
+def test_capped_logits_are_saved_once_more(tmp_path):
+    def saved_bytes(cap):
+        (folder := tmp_path / str(cap)).mkdir()
+        read(folder, json.dumps({"model_type": "gemma2", "final_logit_softcapping": cap}))
+        return load_workload(folder, device="h100", framework="huggingface", sequence=2048, batch=1).activation_bytes
+
+    assert saved_bytes(30.0) - saved_bytes(None) == 2048 * 256000 * 2
+
+
 def test_scans_grow_linearly_with_the_sequence_and_widen_the_interval():
     short, long = (load_workload("qwen-3.5-9b:layers=3", device="h100", sequence=tokens) for tokens in (8192, 65536))
     assert long.model.flops == pytest.approx(8 * short.model.flops)

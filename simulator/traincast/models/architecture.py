@@ -53,6 +53,7 @@ class Attention:
     rotary: bool = True  # unless the model has a table of positions
     output_gate: bool = False
     sinks: bool = False  # each head has a learned score that draws attention from all the keys
+    capped: bool = False  # scores go through a tanh
     kv_projections: int = 2  # one: the keys are also the values; none: both are an earlier layer's
     latent: LatentAttention | None = None
     indexer: Indexer | None = None
@@ -322,6 +323,7 @@ class Architecture:
     norm: Literal["layer", "rms"] = "rms"
     dropout: bool = False
     patch: int = 0  # a ViT's, in pixels a side
+    capped_logits: bool = False  # they go through a tanh
     next_sentence: bool = True  # a BERT's pre-training has this second head
     classifier: Classifier | None = None
     towers: tuple[Tower, ...] = ()

@@ -183,6 +183,8 @@ def _loss(modules: Modules, tape: Tape, logits: int) -> None:
     if config.compiled and config.weights != "sharded":  # under FSDP only the layers are compiled
         loss, saved, working = "one-kernel", size, size
     forward, backward = (2 * size, 2 * size) if loss == "one-kernel" else (size + 4 * FP32, 5 * FP32 + size)
+    if modules.model.capped_logits and not config.compiled:  # a division, a tanh whose result is saved, and a product
+        modules.pointwise(tape, "cap", 6 * logits * size, 7 * logits * size, logits * size)
     modules.pointwise(tape, "loss", logits * forward, logits * backward, logits * saved)
     tape.working_bytes = logits * working
 

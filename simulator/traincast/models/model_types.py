@@ -47,6 +47,7 @@ def attention(keys: Keys, **own: Any) -> Attention:
         "qkv_bias": keys.flag(keys.first("attention_bias", "qkv_bias")),
         "output_bias": keys.flag("attention_bias"),
         "qk_norm": keys.flag("use_qk_norm"),
+        "capped": bool(keys.get("attn_logit_softcapping")),
     }
     return Attention(**(usual | own))
 
@@ -109,6 +110,7 @@ def _model(keys: Keys, layers: Sequence[Layer], **own: Any) -> Architecture:
         ),
         "vocabulary": keys.size("vocab_size", "vocabulary", own.get("vocabulary")),
         "tied_embeddings": keys.flag("tie_word_embeddings"),
+        "capped_logits": bool(keys.get("final_logit_softcapping")),
         "omitted": ("multi-token prediction",) if any(map(keys.given.get, _FURTHER_TOKENS)) else (),
     }
     return Architecture(layers=tuple(layers), hidden=keys.hidden, **(usual | own))

@@ -69,7 +69,8 @@ _GEMMA3: dict[str, Any] = {
     "vision": _SIGLIP | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
 }
 _SMALL_GEMMA3: dict[str, Any] = {"vocab_size": 262144, "sliding_window": 512}
-_GEMMA4: dict[str, Any] = {
+_CAPPED: dict[str, Any] = {"final_logit_softcapping": 30.0}
+_GEMMA4: dict[str, Any] = _CAPPED | {
     "sliding_window": 1024,
     "attention_k_eq_v": True,
     "hidden_size_per_layer_input": 0,
@@ -113,9 +114,9 @@ PUBLISHED: dict[str, Published] = {
     "gemma-3-27b": _model("gemma3", 62, 5376, 32, 16, 21504, head_dim=128, **_GEMMA3),
     "gemma-4-e2b": _model(
         "gemma4", 35, 1536, 8, 1, 6144, vision={}, audio=True, num_kv_shared_layers=20, use_double_wide_mlp=True,
-        layer_types=[SLIDING, SLIDING, SLIDING, SLIDING, FULL] * 7,
+        layer_types=[SLIDING, SLIDING, SLIDING, SLIDING, FULL] * 7, **_CAPPED,
     ),
-    "gemma-4-e4b": _model("gemma4", 42, 2560, 8, 2, 10240, vision={}, audio=True, num_kv_shared_layers=18),
+    "gemma-4-e4b": _model("gemma4", 42, 2560, 8, 2, 10240, vision={}, audio=True, num_kv_shared_layers=18, **_CAPPED),
     "gemma-4-26b-a4b": _model(
         "gemma4", 30, 2816, 16, 8, 2112, num_global_key_value_heads=2, enable_moe_block=True, num_experts=128,
         top_k_experts=8, moe_intermediate_size=704, **_GEMMA4,

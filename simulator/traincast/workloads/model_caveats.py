@@ -19,7 +19,13 @@ def with_caveats(workload: Workload, model: Architecture, config: JobConfig) -> 
     if model.vision and config.images and workload.model:
         flops = config.images * image_flops(model.vision, config.image_size) * (2 if config.lora_rank else 3)
         workload = replace(workload, model=replace(workload.model, flops=workload.model.flops + flops))
-    is_sparse = any(isinstance(layer.mixer, Attention) and layer.mixer.reach == "sparse" for layer in model.kinds)
+    attentions = [layer.mixer for layer in model.kinds if isinstance(layer.mixer, Attention)]
+    if any(one.sinks or one.capped for one in attentions) and config.attention != "standard":
+        workload = workload.noted(
+            "A fused kernel is assumed for its attention, which has sinks or capped scores. Unless it is given one, "
+            "transformers writes out all such scores: for that, set attention to standard."
+        )
+    is_sparse = any(one.reach == "sparse" for one in attentions)
     unmeasured_s = sum(
         op.seconds for op in workload.ops if op.name.endswith(SCAN) or (is_sparse and op.kind == "attention")
     )
