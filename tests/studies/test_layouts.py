@@ -11,8 +11,8 @@ from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.strategies.build import memory_of
 from traincast.studies.plan.bound import Bounds, Trial
-from traincast.studies.plan.search import NOT_WORTH, fits_safely, refusal_of, sample_s, search
-from traincast.studies.plan.space import AXES, Space
+from traincast.studies.plan.search import NOT_WORTH, family_of, fits_safely, refusal_of, sample_s, search
+from traincast.studies.plan.space import Space
 from traincast.studies.sizes import requests_of
 from traincast.studies.sweeps.choices import with_choices
 
@@ -66,7 +66,7 @@ def test_the_search_equals_brute_force_and_its_bounds_hold(config, model, topolo
         trial = Trial(layout, case.config, case.config.batch)
         assert bounds.sample_s(trial) <= seconds * (1 + NOT_WORTH), layout
         assert not case.architecture or bounds.memory(trial) <= memory_of(case.job()).high, layout
-        family = tuple(layout[axis] for axis in AXES if axis in layout) or repr(layout)
+        family = family_of(layout)
         families[family] = min(families.get(family, math.inf), seconds)
     for at_once in (1, 3):
         found = search(request.case, top=3, at_once=at_once)

@@ -32,7 +32,7 @@ def plan(
     """
     from traincast.launch.write.files import LAUNCH_FOLDER, launch_of
     from traincast.launch.write.launch import SCRIPT
-    from traincast.report.layouts import closing_lines, layout_table, opening_lines
+    from traincast.report.layouts import closing_lines, hints, layout_table, opening_lines
     from traincast.run_plan import run_layouts
 
     flags: dict[str, object] = {"topology": topology, "nodes": nodes, "global_batch": global_batch, **settings}
@@ -43,7 +43,7 @@ def plan(
     if not found:
         return
     if as_json:
-        for line in found.surprises:
+        for line in (*found.surprises, *hints(found)):
             say(line, aside=True)
         print_json([one.row for one in found.shown])
     else:

@@ -4,11 +4,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Literal
 
+from traincast.config.resolve import JobConfig
 from traincast.files.text import printable
-from traincast.launch.write.files import launch_of
+from traincast.launch.write.files import WRITERS, launch_of
 from traincast.predict.cluster_notes import cannot_launch, is_balanced, work_of
 from traincast.predict.cost import format_money
 from traincast.predict.request import Row
+from traincast.predict.runnable import rules_broken_by
 from traincast.predict.subclusters import LEAVE_OUT
 from traincast.report import prediction_text
 from traincast.report.narrator import Narrator
@@ -25,9 +27,12 @@ def layout_name(job: Job) -> str:
     """Return `tp 4, pp 4 (interleaved x5), dp 64 (ZeRO-1), micro-batch 1`."""
     mesh, settings, virtual = job.mesh, job.config, job.pipeline.virtual_stages
     parts = [f"{axis} {size}" for axis in ("tp", "cp", "ep") if (size := getattr(mesh, axis)) > 1]
+    if mesh.ep > 1 and settings.ep_dispatch != "all-to-all":
+        parts[-1] += f" ({settings.ep_dispatch})"
     if job.pipeline.stages > 1:
         schedule = settings.schedule
-        parts.append(f"pp {mesh.pp} ({schedule}{f' x{virtual}' if virtual > 1 and schedule != 'zb-v' else ''})")
+        chunks = f" x{virtual}" if virtual > 1 and schedule != "zb-v" else ""
+        parts.append(f"pp {mesh.pp} ({schedule}{chunks}{', uneven' if settings.balance_stages else ''})")
     sharding, counted = str(settings.strategy), job.workload.model and not job.workload.model.recorded
     if settings.strategy == "fsdp":
         sharding = f"ZeRO-{settings.zero_stage}" + (f" over {settings.shard_gpus} GPUs" if settings.shard_gpus else "")
@@ -43,7 +48,18 @@ def layout_name(job: Job) -> str:
     if mesh.stride("dp").size > 1:
         parts.append(f"dp {mesh.dp:,} ({sharding})")
     parts += [f"micro-batch {job.workload.batch}", *balanced]
-    return ", ".join(parts + ([f"{settings.recompute} recomputation"] if settings.recompute != "none" else []))
+    return ", ".join([*parts, *_savings(settings)])
+
+
+def _savings(settings: JobConfig) -> Iterator[str]:
+    if settings.recompute == "full" and settings.recompute_share < 1:
+        yield f"{settings.recompute_share:.0%} of layers recomputed"
+    elif settings.recompute != "none":
+        yield f"{settings.recompute} recomputation"
+    if settings.loss != settings.trainer.defaults.get("loss", "plain"):
+        yield f"{settings.loss} loss"
+    if settings.offload != "none":
+        yield f"{settings.offload} offloaded"
 
 
 def _name(one: Finalist) -> str:
@@ -75,9 +91,9 @@ def opening_lines(plan: LayoutPlan) -> list[str]:
         words = f"Keep the present layout: none is faster. The best of the search: {words[0].lower()}{words[1:]}"
     faster, _ = _alternatives(plan)
     if not plan.decision:
-        return [words, *faster]
+        return [words, *faster, *hints(plan)]
     narrator = Narrator(plan.decision, ["it", *(f"layout {at}" for at in range(2, len(plan.finalists) + 1))], [])
-    return [words, f"{narrator.chance()} {narrator.ties()}".strip(), *faster]
+    return [words, f"{narrator.chance()} {narrator.ties()}".strip(), *faster, *hints(plan)]
 
 
 def _alternatives(plan: LayoutPlan) -> tuple[list[str], list[str]]:
@@ -96,6 +112,24 @@ def _alternatives(plan: LayoutPlan) -> tuple[list[str], list[str]]:
     return faster, slower
 
 
+def hints(plan: LayoutPlan) -> list[str]:
+    return [_hint(one, plan.finalists[0]) for one in plan.nearby]
+
+
+def _hint(other: Finalist, best: Finalist) -> str:
+    """Return a sentence on a nearby size that trains better."""
+    row, nodes, (rate, unit) = other.row, best.row["nodes"], _rate(other.row)
+    gain = row["samples_per_s"] / best.row["samples_per_s"]
+    if row["nodes"] == nodes:
+        words = f"A global batch of {row['global_batch']:,} would be {times_as_fast(gain)}"
+    elif row["nodes"] < nodes and gain >= 1:
+        words = f"Fewer nodes are faster: {row['nodes']:,} would be {times_as_fast(gain)}"
+    else:
+        words = f"On {counted(row['nodes'], 'node')} each GPU would be {times_as_fast(gain * nodes / row['nodes'])}"
+    result = format_seconds(row["train_s"]) if row.get("train_s") else f"{format_amount(rate)} {unit}"
+    return f"{words} ({result}), with {_name(other)}."
+
+
 def layout_table(plan: LayoutPlan) -> tuple[list[str], list[list[str]]]:
     """Return the header and the cells. The first two columns are words."""
     best, lines = plan.finalists[0], []
@@ -109,7 +143,7 @@ def layout_table(plan: LayoutPlan) -> tuple[list[str], list[list[str]]]:
             cells["gain"] = "-" if one is plan.present else f"{row['gain']:+.0%}"
         if row["mfu"]:
             cells["MFU"] = f"{row['mfu']:.1%}"
-        cells["memory"] = format_bytes(row["memory_bytes"])
+        cells["memory"] = format_bytes(row["device_memory_bytes"])
         if plan.decision:
             cells["chance"] = "-" if one is plan.present else chance_words(plan.decision.chances[at])
         if row.get("train_s"):
@@ -159,6 +193,8 @@ def warnings_of(plan: LayoutPlan) -> Iterator[str]:
         yield "Memory was not checked: the trace recorded no activations, or the GPU is not a known one."
     elif best.row["tight"]:
         yield "This layout's memory is tight, so try it before you rely on it."
+    if best.request.case.config.framework not in WRITERS:  # a launch names these among its differences
+        yield from (f"It will not run as timed: {rule.sentence}." for rule in rules_broken_by(best.request.case))
     yield from plan.warnings
     if plan.training:
         yield plan.training
@@ -170,9 +206,15 @@ def warnings_of(plan: LayoutPlan) -> Iterator[str]:
 
 def notes_of(plan: LayoutPlan) -> list[str]:
     best, found = plan.finalists[0], plan.search
-    searched = f"The search simulated {counted(found.simulated, 'layout')}; the others do not fit, or cannot be faster."
-    if best.request.case.architecture and best.request.case.config.origins["framework"] != "given":
-        searched += f" All are timed as {best.request.case.config.framework} runs them; set framework for another."
+    searched = (
+        f"The search simulated {counted(found.simulated, 'layout')}. The others that it tries would not fit with room "
+        "to spare, or are bound to be no faster. It keeps your precision, optimiser and kernels."
+    )
+    if (case := best.request.case).architecture:
+        searched += f" It offers only what {case.config.framework} can run"
+        searched += "." if case.config.origins["framework"] == "given" else "; set framework for another."
+        if case.config.framework not in WRITERS:
+            searched += " Launch files are written for megatron, torchtitan, deepspeed and huggingface."
     notes = prediction_text.notes(best.request.case.job(), [best.prediction])
     return [*plan.read, searched, *_alternatives(plan)[1], *(note for note in notes if not note.startswith(LEAVE_OUT))]
 

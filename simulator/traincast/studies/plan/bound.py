@@ -1,7 +1,7 @@
 """Lower bounds on a layout's step and memory, from its sketch. They tell a search what it need not build.
 
-The step counts the passes' kernels and their launches, the filling and draining of a pipeline, and exchanges as if each
-had the links to itself. All that it leaves out (sends between stages, the optimiser, contention, jitter) can only
+The step counts the passes' kernels and their launches, the filling and draining of a pipeline, and transfers as if each
+had the links to itself. All that it leaves out (the optimiser, contention, jitter) can only
 lengthen a step. Memory counts the state and the saved activations of the first and the last stage, and no buffers.
 """
 
@@ -17,6 +17,7 @@ from traincast.config.resolve import JobConfig
 from traincast.config.settings import ABOUT
 from traincast.devices.op import Operation
 from traincast.engine.scale_factors import ScaleFactors
+from traincast.network.traffic import Floats
 from traincast.predict.case import Case
 from traincast.strategies.chunks import cuts_among
 from traincast.strategies.job import Job
@@ -26,12 +27,14 @@ from traincast.strategies.schedules.schedule import Pipeline
 from traincast.strategies.schedules.table import SCHEDULES
 from traincast.studies.plan.sketch import Sketch, alone_s
 from traincast.studies.sweeps.choices import Choices, with_choices
+from traincast.units import GIB
 
 # A sample may take this share of its time in a larger micro-batch, whose products' tiles fill the GPU less evenly.
 TILING = 0.98
 
 _SKETCHED = ("tp", "cp", "ep", "ep_dispatch", "cp_method", "loss", "cuda_graphs")
 _CUT = ("schedule", "virtual_stages", "embedding_slots", "balance_stages")
+_OUTLINED = (*_SKETCHED, *_CUT, "pp", "batch", "global_batch")
 _SHARED = ("tp", "cp", "ep", "pp", "strategy", "zero_stage", "shard_gpus")
 _NO_PIPELINE = {key: None for key, about in ABOUT.items() if about.topic == "Pipelines"} | {
     "global_batch": None,
@@ -91,6 +94,8 @@ class Outline(NamedTuple):
     sketch: Sketch
     step_s: float
     stages: tuple[_Stage, ...]  # the first and the last
+    # The chunk that begins and ends the step: its share of the trained weights, and its forward and backward times.
+    first: tuple[float, float, float] = (0.0, 0.0, 0.0)
 
 
 class Bounds:
@@ -101,6 +106,7 @@ class Bounds:
         self._sketches: dict[Hashable, Sketch] = {}
         self._outlines: dict[Hashable, Outline] = {}
         self._sharings: dict[Hashable, Sharing] = {}
+        self._sends: dict[int, Floats] = {}
         # FSDP casts no weights, so it takes the least time and activations.
         shards = case.architecture and "strategy" not in case.settings.stated
         self._unpiped = case.changed(**_NO_PIPELINE, **({"strategy": "fsdp"} if shards else {}))
@@ -118,8 +124,21 @@ class Bounds:
             if split.pp == 1 or not trial.is_cut:
                 self._outlines[key] = _even_outline(sketch, split)
             else:
-                self._outlines[key] = _outline(sketch, split.changed(**{key: trial.value(key) for key in _CUT}))
+                config = self.case.changed(
+                    **{key: trial.choices[key] for key in _OUTLINED if key in trial.choices}
+                ).config
+                self._outlines[key] = _outline(sketch, config, self._send_s(sketch, config))
         return self._outlines[key]
+
+    def _send_s(self, sketch: Sketch, config: JobConfig) -> Floats:
+        """Return the time for a byte from each stage to the next."""
+        if config.pp not in self._sends:
+            job = Job(sketch.workload, config, sketch.job.allocation)
+            pairs = (job.between_stages(at, (at + 1) % config.pp) for at in range(config.pp))
+            busy = (pair.collective("send-receive", GIB).link_seconds() for pair in pairs)
+            slowest = [max(one[kind] / self.scales.bandwidth(kind) for kind in one) if one else 0.0 for one in busy]
+            self._sends[config.pp] = np.array(slowest) / GIB
+        return self._sends[config.pp]
 
     def sharing(self, trial: Trial) -> Sharing:
         if (key := trial.chosen(_SHARED)) not in self._sharings:
@@ -142,8 +161,11 @@ class Bounds:
         batch = split.batch or sketch.batch
         scale = 1.0 if batch == sketch.batch else TILING * batch / sketch.batch
         step_s = scale * sum(outline.step_s * part for outline, part in mix)
-        if with_traffic and split.pp > 1:  # the stage that holds most of the weights has at least the mean
-            step_s = max(step_s, (sharing := self.sharing(trial)).gather_s + sharing.reduce_s)
+        if with_traffic and split.pp > 1:
+            sharing, (share, forward_s, backward_s) = self.sharing(trial), mix[-1][0].first
+            step_s += max(0.0, sharing.gather_s * share * split.pp - scale * forward_s)
+            step_s += max(0.0, sharing.reduce_s * share * split.pp - scale * backward_s)
+            step_s = max(step_s, sharing.gather_s + sharing.reduce_s)  # the fullest stage has at least the mean
         elif with_traffic:
             forward_s, backward_s = (scale * sum(one.sketch.both_s[at] * part for one, part in mix) for at in (0, 1))
             step_s = max(step_s, _with_traffic_s(forward_s, backward_s, passes, self.sharing(trial)))
@@ -192,17 +214,25 @@ def _even_outline(sketch: Sketch, split: JobConfig) -> Outline:
     return Outline(sketch, step_s, (_Stage(trained, frozen, saved, 0.0),))
 
 
-def _outline(sketch: Sketch, config: JobConfig) -> Outline:
+def _outline(sketch: Sketch, config: JobConfig, byte_s: Floats) -> Outline:
     stages, virtual, microbatches = pipeline = Pipeline(config.pp, config.virtual_stages, config.accumulation)
     schedule = SCHEDULES[config.schedule]
     owners = np.array([schedule.stage_of(chunk, stages) for chunk in range(stages * virtual)])
     firsts = [0, *cuts_among(sketch.workload.name, sketch.is_layer, sketch.kernel_s.sum(axis=1), len(owners), config)]
     passes = np.maximum(np.add.reduceat(sketch.device_s, firsts), np.add.reduceat(sketch.host_s, firsts))
+    first_s, around = passes[0].tolist(), passes[: stages - 1].copy()
+    neighbours = np.where(abs(np.diff(owners)) == 1, np.minimum(owners[1:], owners[:-1]), stages - 1)
+    sends_s = byte_s[neighbours] * (np.diff(owners) != 0) * sketch.workload.blocks[0].output_bytes
+    if not config.pp_overlap:
+        passes[:-1, 0] += sends_s
+        passes[1:, 1] += sends_s
     work_s = microbatches * np.bincount(owners, passes.sum(axis=1))
     if schedule.flushes:
         # Stage s holds chunk s. It starts after the chunks before it have run forward, and they end after it.
-        around = passes[: stages - 1, : 1 if config.splits_backward else 2].sum(axis=1)
-        work_s += np.cumsum([0.0, *around])
+        around[:, 0] += sends_s[: stages - 1]
+        around[1:, 1] += sends_s[: stages - 2]
+        work_s[1:] += around[:, : 1 if config.splits_backward else 2].sum(axis=1).cumsum()
+    step_s = max(work_s.max(), microbatches * np.bincount(neighbours, sends_s).max())
     sizes = np.add.reduceat(sketch.bytes, firsts)
     ends = []
     for stage, working in ((0, 0.0), (int(owners[-1]), sketch.bytes[-1, 3])):
@@ -213,7 +243,8 @@ def _outline(sketch: Sketch, config: JobConfig) -> Outline:
             held = Counter(one.chunk for one in takewhile(lambda one: one.kind == "forward", order))
             saved = sum(sizes[chunk, 2] * count for chunk, count in held.items())
         ends.append(_Stage(trained, frozen, saved, working))
-    return Outline(sketch, float(work_s.max()), tuple(ends))
+    share = sizes[0, 0] / (sizes[:, 0].sum() or 1) if schedule.flushes and not config.splits_backward else 0.0
+    return Outline(sketch, float(step_s), tuple(ends), (share, *first_s))
 
 
 def _sharing(sketch: Sketch, job: Job, scales: ScaleFactors) -> Sharing:

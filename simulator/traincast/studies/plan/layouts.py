@@ -1,6 +1,6 @@
 """`traincast plan`: the fastest layouts of one model on one cluster, each with its full prediction."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, TypeVar
@@ -11,7 +11,7 @@ from pydantic import Field
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.files.schema import Count
-from traincast.predict.case import KEYS, check_one_batch
+from traincast.predict.case import KEYS, Case, check_one_batch
 from traincast.predict.caveats import caveats
 from traincast.predict.prediction import Prediction
 from traincast.predict.request import (
@@ -24,19 +24,19 @@ from traincast.predict.request import (
     surprises,
 )
 from traincast.predict.shortfall import shortfall
-from traincast.progress import progress
+from traincast.progress import progress, tracked
 from traincast.studies.decision.decide import Decision, Option, decide
 from traincast.studies.decision.rule import Rule
 from traincast.studies.experiment import Experiment, Grid, settings_of
+from traincast.studies.plan.nearby import better_sizes
 from traincast.studies.plan.search import SearchResult, search_under_fit
 from traincast.studies.plan.uneven import Alternative, search_all
-from traincast.studies.sweeps.choices import with_choices
+from traincast.studies.sweeps.choices import Choices, with_choices
 from traincast.units import counted
-from traincast.workers import POINTS_WORTH_PROCESSES, Options, workers_for
+from traincast.workers import Options, workers_for
 
 MAX_TOP = 50
-# From this many GPUs, a transformer's layouts are many enough to pay for starting processes.
-GPUS_WORTH_PROCESSES = 64
+MOST_AT_ONCE = 64  # so few layouts are simulated that processes are started only if they are asked for
 
 T = TypeVar("T")
 
@@ -61,6 +61,7 @@ class LayoutPlan:
     surprises: list[str]  # measured runs that are far from what was expected; the answer opens with them
     warnings: list[str]
     training: str | None  # what the time of training counts
+    nearby: list[Finalist]  # the best of other batches and counts of nodes, where those are much better
     present: Finalist | None = None  # the layout in the user's own files
     read: tuple[str, ...] = ()  # what those files were taken to say
     alternatives: tuple[Alternative, ...] = ()  # on mixed nodes or several sites
@@ -84,48 +85,39 @@ def plan_layouts(document: Document, options: Options) -> LayoutPlan:
         check_one_batch([case])
     evidence, doubts = _evidence(grid, experiment)
     request = Request(case, experiment.pricing, evidence)
-    many = case.architecture and case.devices >= GPUS_WORTH_PROCESSES
-    with workers_for(options, POINTS_WORTH_PROCESSES if many else experiment.top) as workers:
-        with progress("Searching the layouts") as advance:
-            search = partial(
-                search_under_fit,
-                mapper=lambda work, cases: _counted(workers.map(work, cases), advance),
-                at_once=workers.count,
-            )
-            found, alternatives = search_all(request, experiment.top, lambda asked, top: search(asked, top=top))
-        if not found.best:
-            fewer = [
-                f" It can run on {one.subcluster.words}: {one.subcluster.flags}"
-                for one in alternatives
-                if one.subcluster
-            ]
-            raise InputError(_why_none(request, found) + "".join(fewer[:1]))
-        requests = [replace(request, case=with_choices(case, choices)) for choices in found.best]
-        with progress("Predicting the best", len(requests)) as advance:
-            predicted = list(_counted(workers.map(predict_row, requests), advance))
+    with workers_for(options, MOST_AT_ONCE) as workers, progress("Searching the layouts") as advance:
+        search = partial(
+            search_under_fit,
+            mapper=lambda work, cases: _counted(workers.map(work, cases), advance),
+            at_once=workers.count,
+        )
+        found, alternatives = search_all(request, experiment.top, lambda asked, top: search(asked, top=top))
+    if not found.best:
+        parts = filter(None, (one.subcluster for one in alternatives))
+        fewer = next((f" It can run on {part.words}: {part.flags}" for part in parts), "")
+        raise InputError(_why_none(request, found) + fewer)
     given = {key: value for key, value in document.data.items() if key.partition(".")[0] in KEYS and key != "nodes"}
-    finalists = []
-    for one, choices, (prediction, row) in zip(requests, found.best, predicted, strict=True):
-        row |= details(one.case.job(), prediction) | {"settings": {**given, **choices}}
-        row |= experiment.training.figures(one, row) if experiment.training else {}
-        finalists.append(Finalist(one, prediction, row))
-    best, rivals = (
-        finalists[0],
-        [Option("", [one.request], [one.row], np.array([one.row["step_s"]])) for one in finalists],
-    )
+
+    def finalist(sized: Case, choices: Choices) -> Finalist:
+        own = replace(request, case=with_choices(sized, choices))
+        return finalist_of(own, {**given, "global_batch": sized.settings.global_batch, **choices}, experiment)
+
+    finalists = [finalist(case, choices) for choices in tracked(found.best, "Predicting the best")]
+    nearby = [finalist(*one) for one in better_sizes(case, found)]
+    best = finalists[0]
+    rivals = [Option("", [one.request], [one.row], np.array([one.row["step_s"]])) for one in finalists]
     decision = decide(rivals, Rule(), scatter=False) if rivals[1:] else None
     training = experiment.training.assumptions(best.request, best.row) if experiment.training else None
-    warnings = caveats([one.case for one in requests]) + doubts
-    return LayoutPlan(
-        experiment,
-        finalists,
-        decision,
-        found,
-        surprises(evidence),
-        warnings,
-        training,
-        alternatives=tuple(alternatives),
-    )
+    warnings = caveats([one.request.case for one in finalists]) + doubts
+    plan = LayoutPlan(experiment, finalists, decision, found, surprises(evidence), warnings, training, nearby)
+    return replace(plan, alternatives=tuple(alternatives))
+
+
+def finalist_of(request: Request, settings: Mapping[str, object], experiment: LayoutSearch) -> Finalist:
+    prediction, row = predict_row(request)
+    row |= details(request.case.job(), prediction) | {"settings": dict(settings)}
+    row |= experiment.training.figures(request, row) if experiment.training else {}
+    return Finalist(request, prediction, row)
 
 
 def _evidence(grid: Grid, experiment: LayoutSearch) -> tuple[tuple[MeasuredCase, ...], list[str]]:
@@ -151,7 +143,10 @@ def _why_none(request: Request, found: SearchResult) -> str:
     case = request.case
     if found.smallest is not None:
         layout = ", ".join(f"{key} {value}" for key, value in found.smallest.items())
-        needs = shortfall(with_choices(case, found.smallest))
+        smallest = with_choices(case, found.smallest)
+        if smallest.fits(smallest.job()) is not False:
+            return f"no layout fits in memory with room to spare. One that may just fit has {layout}; try predict"
+        needs = shortfall(smallest)
         return f"no layout fits in memory. One of the smallest has {layout}. {needs}"
     whole = f"a global batch of {case.settings.global_batch:,}"
     cause = found.refusal or "the replicas that a layout leaves must divide the global batch"

@@ -8,10 +8,9 @@ from traincast.config.settings import ABOUT
 from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.predict.case import KEYS, Case, case_of
-from traincast.predict.request import details, predict_row
 from traincast.studies.experiment import topology_of
 from traincast.studies.from_files import Asked, with_files
-from traincast.studies.plan.layouts import Finalist, LayoutPlan
+from traincast.studies.plan.layouts import LayoutPlan, finalist_of
 
 _LAYOUT = (
     "batch", "accumulation", "tp", "cp", "ep", "expert_tp", "sequence_parallel", "cp_method", "offload", "recompute",
@@ -47,15 +46,12 @@ def _case(asked: Asked, changes: dict[str, int]) -> Case:
 
 def with_present(plan: LayoutPlan, asked: Asked) -> LayoutPlan:
     """Add the present layout, and each layout's gain in throughput over it."""
+    settings = {key: one for key, one in asked.values.data.items() if key.partition(".")[0] in KEYS and key != "nodes"}
     try:
-        request = replace(plan.finalists[0].request, case=_case(asked, {}))
-        prediction, row = predict_row(request)
+        present = finalist_of(replace(plan.finalists[0].request, case=_case(asked, {})), settings, plan.experiment)
     except InputError as error:
         return replace(plan, warnings=[*plan.warnings, f"The present layout cannot run at this size: {error}."])
-    settings = {key: one for key, one in asked.values.data.items() if key.partition(".")[0] in KEYS and key != "nodes"}
-    row |= details(request.case.job(), prediction) | {"settings": settings}
-    row |= plan.experiment.training.figures(request, row) if plan.experiment.training else {}
-    plan = replace(plan, present=Finalist(request, prediction, row))
+    plan = replace(plan, present=present)
     for one in plan.shown:
-        one.row.update(present=one is plan.present, gain=row["step_s"] / one.row["step_s"] - 1)
+        one.row.update(present=one is plan.present, gain=present.row["step_s"] / one.row["step_s"] - 1)
     return plan

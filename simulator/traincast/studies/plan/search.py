@@ -64,6 +64,12 @@ def sample_s(case: Case, scales: ScaleFactors = NOMINAL) -> float:
         return math.inf
 
 
+def family_of(choices: Choices) -> Hashable:
+    """Return what a runner-up must differ in: its mesh, where that is searched. Near twins would tell nothing."""
+    mesh = tuple(choices[axis] for axis in AXES if axis in choices)
+    return mesh or tuple(choices.get(key) for key in ("batch", "strategy", "zero_stage", "shard_gpus", "bucket_size"))
+
+
 def refusal_of(case: Case, choices: Choices) -> str | None:
     """Return why the framework could not run a case, if other `choices` could have avoided that."""
     return next((rule.sentence for rule in rules_broken_by(case) if not choices.keys().isdisjoint(rule.keys)), None)
@@ -158,7 +164,7 @@ class _Search:
         layouts: list[Choices] = []
         while self.queue and len(layouts) < most and self.queue[0].bound_s < self.limit_s * (1 - NOT_WORTH):
             bound_s, _, choices, expand = heapq.heappop(self.queue)
-            family = self.best.get(self._family(choices))
+            family = self.best.get(family_of(choices))
             if family and bound_s >= family[0] * (1 - NOT_WORTH):
                 continue
             if expand:
@@ -169,15 +175,11 @@ class _Search:
 
     def record(self, layout: Choices, seconds: float) -> None:
         self.simulated += 1
-        family, result = self._family(layout), (seconds, repr(layout), layout)
+        family, result = family_of(layout), (seconds, repr(layout), layout)
         if math.isfinite(seconds) and (family not in self.best or result < self.best[family]):
             self.best[family] = result
             if len(self.best) >= self.top:
                 self.limit_s = min(self.limit_s, sorted(self.best.values())[self.top - 1][0])
-
-    def _family(self, choices: Choices) -> Hashable:
-        """Runners-up differ in their mesh, where that is searched: the winner's near twins would tell nothing."""
-        return tuple(choices[axis] for axis in AXES if axis in choices) or tuple(choices.items())
 
     def _attempt(self, expand: Callable[[], None]) -> None:
         try:
