@@ -29,6 +29,7 @@ from traincast.runs.validation import (
     source_of,
     trials,
 )
+from traincast.strategies.build import build_program
 from traincast.uncertainty.factors import logarithms, residuals_of
 from traincast.uncertainty.fit_throughput import ThroughputFit, measured_runs
 from traincast.uncertainty.posterior import DRAWS, LEAST_RESIDUAL
@@ -190,6 +191,7 @@ def leave_out(rows):
     for source in dict.fromkeys(one.source for one in samples):
         priors, others = most_likely([one for one in samples if one.source != source], PRIORS, values, 2 * STRIDE)
         fitted.FITTED.update(others)
+        build_program.cache_clear()
         own = [row for row in rows if source_of(row) == source]
         held += [trial for protocol in DATA_PARALLEL_PROTOCOLS for trial in trials(own, protocol, priors, workers=1)]
     return held

@@ -17,7 +17,7 @@ from traincast.fitted import FITTED
 from traincast.network.cluster import Load
 from traincast.network.traffic import HOST, Flow, IntraNode, Ints
 from traincast.strategies.chunks import Chunk
-from traincast.strategies.job import Job
+from traincast.strategies.job import Allocation, Job
 from traincast.strategies.memory import Memory, Moment, trainable_share
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
@@ -25,6 +25,11 @@ from traincast.strategies.strategy import Strategy
 BLOCKS_IN_FLIGHT = 2  # on the GPU: the one at work, and the one that is being copied
 UNKNOWN_BLOCKS = 16  # that a model is taken to have, where its own are not known
 USUAL_DEVICES = 8  # of the server whose host the fitted rate is of
+
+
+def update_rate(allocation: Allocation) -> float:
+    """Return the bytes a second that the CPU's update reads and writes for each rank."""
+    return FITTED["host/update"] * sqrt(allocation.cluster.topology.node.devices / USUAL_DEVICES) / allocation.per_node
 
 
 class Offloading(Strategy):
@@ -72,8 +77,7 @@ class Offloading(Strategy):
         trained = sum(chunk.weight_bytes - chunk.frozen_bytes for chunk in chunks) * self.shard_share(chunks)
         # It reads and writes the weights and the state, and reads the gradients.
         traffic = 2 * (self._optimizer_bytes(step.stage) + trained) + sum(map(self._gradients, chunks))
-        rate = FITTED["host/update"] * sqrt(allocation.cluster.topology.node.devices / USUAL_DEVICES)
-        step.work("update on the CPU", "optimizer", traffic * allocation.per_node / rate)
+        step.work("update on the CPU", "optimizer", traffic / update_rate(allocation))
         if self.what == "optimizer":
             step.wait(*self._copy(step, trained))
         self.inner.update(step, 0.0)

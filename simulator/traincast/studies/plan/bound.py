@@ -23,6 +23,7 @@ from traincast.strategies.chunks import cuts_among
 from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import passes_of
 from traincast.strategies.memory import Memory
+from traincast.strategies.offload import update_rate
 from traincast.strategies.schedules.schedule import Pipeline
 from traincast.strategies.schedules.table import SCHEDULES
 from traincast.studies.plan.sketch import Sketch, alone_s
@@ -71,6 +72,7 @@ class Sharing(NamedTuple):
     reduce_s: float = 0.0
     replicas_s: float = 0.0  # the all-reduce among copies of the same shard
     share: float = 1.0
+    slowdown: float = 0.0  # of compute beside them
 
     @property
     def stage(self) -> int:
@@ -168,7 +170,9 @@ class Bounds:
             step_s = max(step_s, sharing.gather_s + sharing.reduce_s)  # the fullest stage has at least the mean
         elif with_traffic:
             forward_s, backward_s = (scale * sum(one.sketch.both_s[at] * part for one, part in mix) for at in (0, 1))
-            step_s = max(step_s, _with_traffic_s(forward_s, backward_s, passes, self.sharing(trial)))
+            step_s = max(step_s, _with_traffic_s(forward_s, backward_s, passes, self.sharing(trial), sketch.busy_share))
+        if with_traffic:
+            step_s += _update_s(sketch, self.sharing(trial), trial.value("offload")) / split.pp
         return step_s * split.pp / (sketch.job.mesh.dp * passes * batch)
 
     def memory(self, trial: Trial) -> float:
@@ -190,16 +194,29 @@ class Bounds:
         return Memory(*most).high
 
 
-def _with_traffic_s(forward_s: float, backward_s: float, passes: int, sharing: Sharing) -> float:
-    """Each pass takes as long as its compute, or as the collectives that it waits for."""
+def _update_s(sketch: Sketch, sharing: Sharing, offload: str) -> float:
+    """Return the time of the update, if the CPU makes it. On the GPU it is short."""
+    if offload not in ("optimizer", "parameters") or not sketch.workload.blocks:
+        return 0.0
+    traffic = sketch.bytes[:, 0].sum() * sharing.share * (2 * sketch.optimizer_ratio + 2 + sketch.gradient_ratio)
+    return float(traffic) * sketch.scales.compute / update_rate(sketch.job.allocation)
+
+
+def _with_traffic_s(forward_s: float, backward_s: float, passes: int, sharing: Sharing, busy_share: float) -> float:
+    """Each pass takes as long as the collectives that it waits for, or as its compute, which they slow."""
     config, stage = sharing.config, sharing.stage
     gathers = passes if stage == 3 or (config.gather_in_forward and config.gather_each_pass) else 1
     reduces = passes if stage and config.reduce_each_pass else 1
     again_s = sharing.regather_s * (stage == 3)
-    forwards_s = gathers * max(forward_s, sharing.gather_s) + (passes - gathers) * forward_s
-    earlier_s = (reduces - 1) * max(backward_s, again_s + sharing.reduce_s)
-    earlier_s += (passes - reduces) * max(backward_s, again_s)
-    return forwards_s + earlier_s + max(backward_s, again_s + sharing.reduce_s, sharing.replicas_s)
+    lost = busy_share * sharing.slowdown / (1 + sharing.slowdown)
+
+    def pass_s(compute_s: float, traffic_s: float) -> float:
+        return max(compute_s + lost * traffic_s, traffic_s)
+
+    forwards_s = gathers * pass_s(forward_s, sharing.gather_s) + (passes - gathers) * forward_s
+    earlier_s = (reduces - 1) * pass_s(backward_s, again_s + sharing.reduce_s)
+    earlier_s += (passes - reduces) * pass_s(backward_s, again_s)
+    return forwards_s + earlier_s + pass_s(backward_s, max(again_s + sharing.reduce_s, sharing.replicas_s))
 
 
 def _even_outline(sketch: Sketch, split: JobConfig) -> Outline:
@@ -272,4 +289,9 @@ def _sharing(sketch: Sketch, job: Job, scales: ScaleFactors) -> Sharing:
             reduce_s += count * seconds(shards, "reduce-scatter", size)
             replicas_s += count * seconds(replicas, "all-reduce", size / shards.size)
             kept, whole = kept + count * unit.weights[axis] / shards.size, whole + count * unit.weights[axis]
-    return Sharing(config, gather_s, regather_s, reduce_s, replicas_s, kept / whole if whole else 0.0)
+    slowdown = 0.0
+    if sketch.workload.model and not config.overlap_slowdown:
+        slowdown = (
+            job.communicator(job.shard_groups["dp"][0], 0).collective("all-gather", GIB).slowdown * scales.slowdown
+        )
+    return Sharing(config, gather_s, regather_s, reduce_s, replicas_s, kept / whole if whole else 0.0, slowdown)

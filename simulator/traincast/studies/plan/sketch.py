@@ -82,6 +82,7 @@ class Sketch:
         self.device_s, self.host_s, self.kernel_s = times.transpose(2, 0, 1)
         self.both_s: list[float] = self.device_s.sum(axis=0).tolist()
         self.pass_s = max(sum(self.both_s), float(self.host_s.sum()))
+        self.busy_share = float(self.kernel_s.sum()) * scales.compute / (self.pass_s or 1.0)
         trained = (self.workload.weight_bytes - self.workload.frozen_bytes) or 1
         self.gradient_ratio = self.workload.gradient_bytes / trained  # to the trained weights' bytes
         self.optimizer_ratio = (self.workload.optimizer_bytes or 0.0) / trained
