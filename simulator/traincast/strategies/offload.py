@@ -77,6 +77,7 @@ class Offloading(Strategy):
         trained = sum(chunk.weight_bytes - chunk.frozen_bytes for chunk in chunks) * self.shard_share(chunks)
         # It reads and writes the weights and the state, and reads the gradients.
         traffic = 2 * (self._optimizer_bytes(step.stage) + trained) + sum(map(self._gradients, chunks))
+        step.await_collectives()  # the gradients must be reduced first
         step.work("update on the CPU", "optimizer", traffic / update_rate(allocation))
         if self.what == "optimizer":
             step.wait(*self._copy(step, trained))

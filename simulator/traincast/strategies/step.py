@@ -317,6 +317,11 @@ class StepBuilder:
         self._follow_stretch()
         self._awaited += moments
 
+    def await_collectives(self) -> None:
+        """Hold the device's next work back until the strategy's collectives so far have ended."""
+        queues = (tasks for tasks in self._streams.values() if tasks and tasks[-1].group and tasks[-1].serves == "dp")
+        self.wait(*(After(tasks[-1].key) for tasks in queues))
+
     def finish(self) -> Streams:
         self.await_exchanges()
         self.work("end", self._streams[DEVICE][-1].activity, 0.0)
