@@ -32,6 +32,8 @@ def run(tmp_path, monkeypatch, capsys):
     (tmp_path / "runs.csv").write_bytes(TABLE.encode("cp1252"))
     (tmp_path / "all_reduce.log").write_text(LOG)
     (tmp_path / "step.json.gz").write_bytes(gzip.compress((SAMPLES / "workload-v1.json").read_bytes()))
+    shutil.copy(SAMPLES.parent / "launch/files/megatron_launch.sh", tmp_path)
+    (tmp_path / "train.log").write_text(" iteration 9/ 10 | elapsed time per iteration (ms): 19000.0 |\n")
     monkeypatch.chdir(tmp_path)
 
     def run_(line, status=0):
@@ -58,6 +60,7 @@ def test_every_command_has_help_and_a_misspelt_flag_is_a_usage_error(run):
         ("init new", "Next: traincast run", "new/experiment.schema.json"),
         ("run experiment-v1.yaml -o out", "resnet50", "out/report.html"),
         ("predict step.json.gz -t topology-v1.yaml --nodes 2", "samples/s", None),
+        ("check train.log -t dgx-h100 --from megatron_launch.sh -o out", "healthy", "out/report.html"),
         ("inspect trace-v1 -o trace.html", "step", "trace.html"),
         ("extrapolate runs.csv -o filled.csv", "with a prediction", "filled.csv"),
         ("calibrate all_reduce.log -o fitted.yaml", "fitted.yaml", "fitted.yaml"),

@@ -128,6 +128,7 @@ def _logged_case(log: JobFiles, case_with: Callable[[dict[str, Any]], Case]) -> 
     if own and asked.architecture and abs(parameter_count(own) / parameter_count(asked.architecture) - 1) > SAME_MODEL:
         raise InputError(f"this run is of {log.job.model}, not of {asked.workload_name[0]}")
     values = {"nodes": 1} | log.settings_under({}, asked.topology.node.devices)
+    values.pop("year", None)  # the same job is asked about, on the software that it has
     if not log.job.gpus and "global_batch" in values:
         raise InputError("it does not say how many GPUs ran; give its nodes, gpus and step_s in a table")
     replaced = ("global_batch", "accumulation") if values.keys() & {"global_batch", "accumulation"} else ()

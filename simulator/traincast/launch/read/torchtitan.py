@@ -78,7 +78,10 @@ def _layout(options: GivenOptions, job: UsersJob) -> None:
     job.set(tp_overlap=bool(options.active(r".*async_?tensor_?parallel.*")) or None)
     job.set(cp_method="all-to-all" if "ulysses" in options.word("transform.contextparalleltransform") else None)
     job.set(ep_dispatch="deepep" if "deepep" in options.word("transform.tokendispatchertransform") else None)
-    job.set(offload="activations" if "offload_" in options.word("activation_remat") else None)
+    if "offload_" in options.word("activation_remat") or options.active(r"activation_remat\.offload_.*"):
+        job.set(offload="activations")
+    if cp > 1 and "cp_method" not in job.settings:
+        job.unmodelled.append("gathering all keys and values under cp (it is timed as a ring)")
     job.set(offload="parameters" if options.active(r".*enable_cpu_offload(ing)?") else None)
     if pp == 1:
         return
@@ -137,7 +140,7 @@ def _kernels(options: GivenOptions, job: UsersJob) -> None:
         job.set(cuda_graphs=False, fused_kernels=False, loss="plain")
     if options.has(*(no_graphs := ("training.disable_accelerator_graphs", "training.disable_cuda_graphs"))):
         job.set(cuda_graphs=not options.on(*no_graphs))
-    if loss := options.word("loss", "loss.__class__"):
+    if loss := options.word("loss", "loss.__class__") or "chunked" * options.on("loss.num_chunks"):
         job.set(loss="chunked" if "chunked" in loss else "plain")
     if rank := re.search(r"rank=(\d{1,4})", options.text("transform.loratransform")):
         job.set(lora_rank=int(rank[1]))
