@@ -81,6 +81,7 @@ def _faults(case: Case, messages: str) -> Iterator[_Fault]:
             unlinked | {"node.link": "pcie5"},
             unlinked | {"node.link": "pcie3", "node.peer_to_peer": False},
             None if setup.peer_to_peer is None else not setup.peer_to_peer,
+            odds=0.3,  # it takes a wrong setting, or a container that hides the links
         )
     yield _Fault(
         "A GPU is slow (heat, a power cap, or another job on it)",
