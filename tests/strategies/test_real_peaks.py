@@ -23,6 +23,11 @@ WIDE, TIED, FEW_WORDS = (
     llama(6, 4096, 11008, 8000),
 )
 QWEN, SMALL = llama(4, 2048, 6144, 32000, kind="qwen3"), llama(4, 256, 768, 2048)
+EXPERTS = llama(4, 2048, 6144, 8000, kind="qwen3_moe")
+EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+GEMMA = llama(4, 2048, 8192, 256000, tied=True, kind="gemma2")
+GPT2 = {"model_type": "gpt2", "n_layer": 6, "n_embd": 1024, "n_head": 16, "n_positions": 4096}
+GPT2 |= {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 BF16, FULL, LORA = {"state_precision": "bf16"}, {"recompute": "full"}, {"lora_rank": 16}
 SHORT, TWICE = {"sequence": 256}, {"accumulation": 2}
 FSDP = {"devices_per_node": 8, "strategy": "fsdp", "zero_stage": 3, "reduce_bits": 16}
@@ -42,6 +47,10 @@ IN_A_LOOP = {
     "half checkpointed": (FEW_WORDS, BF16 | FULL | {"recompute_share": 0.5, "batch": 8}),
     "eager attention": (FEW_WORDS, BF16 | {"attention": "standard"}),
     "eager attention, checkpointed": (FEW_WORDS, BF16 | FULL | {"attention": "standard", "batch": 4}),
+    "experts": (EXPERTS, BF16),
+    "experts, checkpointed": (EXPERTS, BF16 | FULL | {"batch": 8}),
+    "gemma": (GEMMA, BF16),
+    "gpt2": (GPT2, {}),
     "chunked loss": (WIDE, BF16 | {"loss": "chunked", "batch": 8}),
     "foreach adamw": (FEW_WORDS, BF16 | FULL | {"fused_optimizer": False}),
     "adafactor": (WIDE, FULL | SHORT | {"optimizer": "adafactor"}),

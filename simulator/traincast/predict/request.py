@@ -59,7 +59,7 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
     if _slowness_unexplained(request.evidence):
         prediction = replace(prediction, bottleneck=NOT_SHOWN)
     prediction = replace(prediction, notes=(*faster_subcluster(case, job, uncertainty.centre), *prediction.notes))
-    memory = memory_of(job)
+    memory, device = memory_of(job), case.device(job)
     return prediction, prediction.figures() | _model_figures(case, job, prediction) | {
         "batch": job.workload.batch,
         "global_batch": prediction.samples_per_step,
@@ -67,7 +67,7 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
         "memory_bytes": round(memory.total),
         "device_memory_bytes": round(memory.device),
         "low_device_memory_bytes": round(memory.low),
-        "high_device_memory_bytes": round(memory.high),
+        "high_device_memory_bytes": round(memory.most_shown(device.memory_bytes) if device else memory.high),
         "host_memory_bytes": round(host_memory_of(job)),
         "fits": case.fits(job),
         "tight": case.is_tight(job),

@@ -133,6 +133,9 @@ def _synchronisation(cells: Cells, stated: Mapping[str, Any], nodes: int) -> dic
         )  # as documented
         values["server_placement"] = "colocated" if placement == "host" and nodes > 1 else placement
     if (zero := cells.count("zero", zero=True)) is not None:
+        if (stated["framework"], stated["precision"]) == ("megatron-legacy", "bf16") and not zero:
+            cells.notes.append("zero: Megatron-DeepSpeed's bf16 optimiser always shards its state; took 1")
+            zero = 1
         values |= {"strategy": "fsdp", "zero_stage": zero} if zero else {"strategy": "ddp"}
     if (fusion_mib := cells.number("fusion_mib", zero=True)) is not None:
         usual = FRAMEWORKS[stated["framework"] or "pytorch"].defaults.get("strategy")

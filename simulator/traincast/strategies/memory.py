@@ -17,7 +17,10 @@ from traincast.workloads.workload import Block, Workload
 
 CONTEXT_BYTES = 768 * MIB  # the driver takes 550 MiB of an H100 (vllm issue 27508); the rest is kernels and workspaces
 # NCCL's buffers for one communicator: 0.5 to 0.7 GB with NVLink's many channels (nccl issue 964), and less with few.
-COMMUNICATOR_BYTES = {"nvlink": 512 * MIB, "other": 128 * MIB}
+COMMUNICATOR_BYTES = {"nvlink": 6e8, "other": 1.5e8}
+# All-to-all has buffers for each peer. With this many more, a job split every way takes 8 GB; one took 7 to 10 (verl
+# issue 6266).
+EXPERT_COMMUNICATORS = 4
 PARTS = ("parameters", "gradients", "optimizer", "activations", "logits", "temporaries", "buffers")
 
 # A kernel of backward reads a saved tensor and a gradient, and writes a gradient: two of the three are temporary.
@@ -78,6 +81,11 @@ class Memory:
             return False
         return None if self.optimizer is None or self.activations is None else True
 
+    def most_shown(self, device_bytes: int) -> float:
+        """Return the high end of what nvidia-smi shows. While there is room, the allocator keeps what it has freed."""
+        cached = self.total + FITTED["memory/cached"] * self.transient + self.outside
+        return max(self.high, min(cached, device_bytes))
+
     def is_tight(self, device_bytes: int) -> bool:
         """Tell whether the job is expected to fit, but does not at the high end of its interval."""
         return self.device <= device_bytes < self.high
@@ -108,6 +116,7 @@ def _outside_bytes(job: Job) -> float:
     sizes = [mesh.tp, mesh.cp, mesh.pp, mesh.ep, *(part.size for part in job.shard_groups["dp"])]
     sizes += [mesh.expert_tp, mesh.stride("expert_dp").size] if mesh.ep > 1 else []
     count = 1 + sum(1 < size < job.ranks for size in sizes)
+    count += 2 * (mesh.pp > 1) + EXPERT_COMMUNICATORS * (mesh.ep > 1)  # sends to each neighbour have their own
     return CONTEXT_BYTES + count * COMMUNICATOR_BYTES["nvlink" if link and link.kind == "nvlink" else "other"]
 
 
@@ -130,25 +139,32 @@ def peak_memory(job: Job, stage: int, distributed: Callable[[Memory, int, Moment
 
     fullest = [held(moment) for moment in _moments(job, stage)]
     peak = max(fullest, key=lambda memory: memory.total)
-    reserved = max(one.total + max(one.slack, FITTED["memory/slack"] * one.transient) for one in fullest)
+    reserved = max(one.total + _slack(job, one) for one in fullest)
     return replace(peak, slack=reserved - peak.total)
+
+
+def _slack(job: Job, memory: Memory) -> float:
+    moving = memory.transient - memory.gradients * _gradients_have_buffers(job)
+    return max(memory.slack, FITTED["memory/slack"] * moving)
 
 
 def _keeps_gradients(job: Job) -> bool:
     """Tell whether gradients are there when backward starts. PyTorch frees them after each update."""
+    return _gradients_have_buffers(job) or job.config.accumulation > 1 or job.config.pp > 1
+
+
+def _gradients_have_buffers(job: Job) -> bool:
     config = job.config
     if config.strategy == "fsdp":
-        in_buffers = config.flat_buffers or (config.trainer.deepspeed and config.zero_stage == 3)
-    else:
-        in_buffers = config.accumulate_in_buckets or config.gradient_as_bucket_view
-    return in_buffers or config.accumulation > 1 or config.pp > 1
+        return config.flat_buffers or (config.trainer.deepspeed and config.zero_stage == 3)
+    return config.accumulate_in_buckets or config.gradient_as_bucket_view
 
 
 def _unsharded_state(job: Job, stage: int) -> Memory:
     """Return what a stage would hold in the update, with no data parallelism."""
     workload, share = job.workload, trainable_share(job, stage)
     return Memory(
-        parameters=sum(chunk.weight_bytes + _fp8_copies(job, chunk) for chunk in job.chunks if chunk.stage == stage),
+        parameters=sum(chunk.weight_bytes + _weight_copies(job, chunk) for chunk in job.chunks if chunk.stage == stage),
         gradients=workload.gradient_bytes * share,
         optimizer=workload.optimizer_bytes and workload.optimizer_bytes * share,
         activations=0.0,
@@ -157,11 +173,13 @@ def _unsharded_state(job: Job, stage: int) -> Memory:
     )
 
 
-def _fp8_copies(job: Job, chunk: Chunk) -> float:
-    """Two copies in 8 bits take as much as the layers' 16-bit weights."""
-    if job.workload.precision != "fp8" or not job.config.trainer.caches_fp8:
-        return 0.0
-    return sum(block.parameter_bytes + block.frozen_bytes for block in chunk.blocks if block.is_layer)
+def _weight_copies(job: Job, chunk: Chunk) -> float:
+    """Return what weights take besides the 16 bits in which they are computed with, and sent."""
+    config = job.config
+    if job.workload.precision == "fp8" and config.trainer.caches_fp8:  # two copies in 8 bits
+        return sum(block.parameter_bytes + block.frozen_bytes for block in chunk.blocks if block.is_layer)
+    is_widened = config.trainer.weights == "sharded" and config.state_precision == "fp32"  # frozen ones are fp32 too
+    return chunk.frozen_bytes if is_widened and not config.frozen_precision else 0.0
 
 
 def _update_bytes(workload: Workload) -> float:
@@ -222,7 +240,9 @@ def _through_backward(job: Job, chunk: Chunk, others: float, logits: float) -> I
         saved -= block.activation_bytes
         if 0 < at < len(blocks) - 1 and sizes[at - 1] == sizes[at] == sizes[at + 1]:
             continue
-        own, working = block.activation_bytes, block.working_bytes or _largest_temporaries(workload, block.backward)
+        own, working = block.activation_bytes, block.working_bytes
+        if not working and workload.update_bytes is None:  # a trace
+            working = _largest_temporaries(workload, block.backward)
         if _is_head(workload, block):
             yield Moment("start", block, before, saved, logits + own + working)
         else:
