@@ -12,6 +12,7 @@ from traincast.models.scan import SCAN
 from traincast.workloads.workload import Workload
 
 UNMEASURED_KERNEL_ERROR = 0.7  # assumed: such a kernel may take half the time, or twice
+_ON_TRANSFORMERS = ("huggingface", "deepspeed", "pytorch")  # frameworks that may run transformers' own modules
 
 
 def with_caveats(workload: Workload, model: Architecture, config: JobConfig) -> Workload:
@@ -20,7 +21,11 @@ def with_caveats(workload: Workload, model: Architecture, config: JobConfig) -> 
         flops = config.images * image_flops(model.vision, config.image_size) * (2 if config.lora_rank else 3)
         workload = replace(workload, model=replace(workload.model, flops=workload.model.flops + flops))
     attentions = [layer.mixer for layer in model.kinds if isinstance(layer.mixer, Attention)]
-    if any(one.sinks or one.capped for one in attentions) and config.attention != "standard":
+    if (
+        any(one.sinks or one.capped for one in attentions)
+        and config.attention != "standard"
+        and config.framework in _ON_TRANSFORMERS
+    ):
         workload = workload.noted(
             "A fused kernel is assumed for its attention, which has sinks or capped scores. Unless it is given one, "
             "transformers writes out all such scores: for that, set attention to standard."
