@@ -52,7 +52,7 @@ def parameters_in_transformers(keys, head):
 )
 def test_a_recording_has_the_parameters_of_transformers_model(config, keys, head):
     workload = load_workload(config(keys), device="h100")
-    assert workload.weight_bytes == 4 * parameters_in_transformers(keys, head)
+    assert workload.gradient_bytes // 4 + workload.frozen_parameters == parameters_in_transformers(keys, head)
     assert (keys is LLAVA) == any("not in time" in note for note in workload.provenance.notes)
 
 

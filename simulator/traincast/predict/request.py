@@ -88,7 +88,8 @@ def _model_figures(case: Case, job: Job, prediction: Prediction) -> Row:
         row["mfu"] = rate * model.flops / sum(peaks) if len(peaks) == len(gpus) else None
     elif mesh.dp == job.ranks and mesh.ep == 1:
         trained = sum(one.bytes // item_bytes(one.dtype) for one in workload.gradients)
-        row["parameters"] = None if workload.frozen_bytes else trained
+        if workload.frozen_parameters or not workload.frozen_bytes:
+            row["parameters"] = trained + workload.frozen_parameters
     return row
 
 

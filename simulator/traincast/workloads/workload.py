@@ -170,6 +170,7 @@ class Workload(Record, frozen=True):
     blocks: tuple[Block, ...] = ()  # without them, only data parallelism can be simulated
     parameter_bytes: Whole | None = None  # trainable weights, as they are stored; by default the gradients' size
     frozen_bytes: Whole = 0  # weights that get no gradient
+    frozen_parameters: Whole = 0  # their number, where a recording has counted them
     sharding: Sharding = Sharding()
     model: ModelSize | None = None
     defaults: tuple[tuple[str, bool | int | float | str], ...] = ()  # settings that its job or framework uses

@@ -65,6 +65,7 @@ def read_step(path: Path) -> FakeStep:
         blocks=blocks,
         parameter_bytes=sum(parameter.bytes for parameter in facts.parameters),
         frozen_bytes=facts.frozen_bytes,
+        frozen_parameters=facts.frozen_parameters,
         model=model_size(facts, ops, batch),
         defaults=tuple(_settings(facts, passes).items()),
     )
