@@ -1,15 +1,17 @@
-"""Fits the sustained/ figures of the register to the published transformer runs, and scores each source left out.
+"""Fits the register's figures for language models to the published runs, and scores each source left out.
 
-    python -m benchmarks.transformer_fit [--write]      about 5 minutes on two cores
+    python -m benchmarks.transformer_fit fit [--write]          one Gauss-Newton step; repeat until nothing moves
+    python -m benchmarks.transformer_fit leave-out [--write]
 
-The fit is linear: a figure moves a step by the share of it that its kernels take. A source is then predicted as
-`traincast validate` does it, under figures fitted to the other sources. A row's launch cost and Triton's attention each
-rest on a single source, so every source gets the general ones in their place.
+Some runs of each source are simulated again with each figure nudged, and the fit is linear in the logarithms from
+there. Each source counts once, and has an offset of its own for its software. A source is then predicted as `traincast
+validate` does it, under figures fitted to the other sources, and with its intervals widened as theirs needed. A figure
+that only it bears on falls back to its prior.
 """
 
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from functools import cache
 from multiprocessing import get_context
 
 import numpy as np
@@ -17,107 +19,157 @@ import pandas as pd
 from benchmarks.doc_tables import show_table
 from scipy.optimize import least_squares
 
-from traincast.engine.simulate import simulate
-from traincast.fitted import FITTED
-from traincast.runs.series import builder
-from traincast.runs.table_runs import read_runs
-from traincast.runs.validation import TRANSFORMER_RUNS, score, source_of, trials
+from traincast.fitted import FITTED, store
 
-FIGURES = ["ampere", "hopper", "fp8", "tuned"]  # under sustained/ in the register
-ROBUST_SCALE = 0.1  # of a logarithm; a run that is further off counts less and less
-FITTED_ROWS = 40  # of each source
+# What was expected of each figure before any run, and the standard deviation of its logarithm.
+PRIORS = {
+    "sustained/ampere": (1.05, 0.1), "sustained/hopper": (1.15, 0.15), "sustained/fp8": (1.0, 0.15),
+    "sustained/tuned": (1.0, 0.1), "sustained/amd": (1.15, 0.3), "sustained/amd-fp8": (1.0, 0.3),
+    "sustained/fine-scales": (1.05, 0.05), "sustained/attention/ampere": (1.05, 0.1),
+    "sustained/attention/hopper": (1.1, 0.1), "attention/triton/ampere": (0.7, 0.5),
+    "attention/triton/hopper": (0.34, 0.5), "streaming": (1.1, 0.15), "launch/zero-3": (2e-3, 1.0),
+    "host/update": (1e11, 0.5), "experts/launches": (50, 0.7), "experts/wait": (5e-4, 1.0), "experts/tuned": (0.5, 0.7),
+    "experts/grouped": (1.1, 0.1), "experts/unfused": (2.0, 0.5), "experts/skew": (0.3, 0.5),
+    "overlap-slowdown": (0.1, 0.5), "launch/operation": (5e-5, 0.2),
+}  # fmt: skip
+NUDGE = 0.1  # of a logarithm
+RUN_SCALE, SOURCE_SCALE = 0.06, 0.08  # of a run's miss, and of its source's; what is further off counts less and less
+RUNS_WORTH = 4  # a source's runs count as this many independent ones
+FITTED_ROWS = 18  # of each source
 LEAST_LAYOUTS = 4  # of one job, to choose among
+COVERAGE = 0.8
+KINDS = {"transformer": "transformers", "everyday": "everyday"}  # of protocol, and its table in the manual
+
+
+def in_new_processes(function, tasks):
+    """Yield the function's result for each of some figures and an argument. Modules read the register as they load."""
+    with ProcessPoolExecutor(1 if "--serial" in sys.argv else None, get_context("spawn"), max_tasks_per_child=1) as pool:
+        yield from (one.result() for one in [pool.submit(_under, function, *task) for task in tasks])
+
+
+def _under(function, figures, argument):
+    FITTED.update(figures)
+    return function(argument)
 
 
 @cache
 def sources():
+    """Return each source's kind and rows."""
+    from traincast.runs.table_runs import read_runs
+    from traincast.runs.validation import PROTOCOLS, source_of
+
     found = {}
-    for row in read_runs(TRANSFORMER_RUNS).rows:
-        if row.text("step_s"):
-            found.setdefault(source_of(row), []).append(row)
+    for kind in KINDS:
+        for row in read_runs(PROTOCOLS[f"{kind}-cold"].table).rows:
+            if row.text("step_s"):
+                found.setdefault(source_of(row), (kind, []))[1].append(row)
     return found
 
 
-def simulated(source):
-    """Return, for some of a source's runs, the logarithm of predicted over measured, and each figure's share."""
-    found, rows = [], sources()[source]
-    for row in (rows[at] for at in np.random.default_rng(0).permutation(len(rows))[:FITTED_ROWS]):
-        built = builder([row])(row)
-        job, step_s = built.job, simulate(built.program).step_s
-        entry = {"source": source, "miss": np.log(step_s / row.number("step_s")), **dict.fromkeys(FIGURES, 0.0)}
-        workload, half = job.workload, built.run.case.device(job).trains_like
-        busy = max(one.device_s for one in built.program.classes) / step_s
-        passes = [op for op in workload.ops if op.phase != "optimizer"]
-        for kind, figure in {"matmul": "fp8" if workload.precision == "fp8" else half, "attention": half}.items():
-            own_s = sum(op.seconds for op in passes if op.kind == kind)
-            entry[figure] += busy * own_s / sum(op.seconds for op in passes)
-        if job.config.trainer.tuned:
-            entry["tuned"] = entry["hopper"] + entry["fp8"]
-        found.append(entry)
+def simulated(before):
+    """Return the logarithm of predicted over measured for some runs. One whose work is as `before` is not run again."""
+    from traincast.engine.simulate import simulate
+    from traincast.runs.table_runs import run_of
+    from traincast.strategies.build import build_program
+
+    found = []
+    for source, (_, rows) in sources().items():
+        for at in np.random.default_rng(0).permutation(len(rows))[:FITTED_ROWS]:
+            job = run_of(rows[at]).case.job()
+            ops, config = job.workload.ops, job.config
+            work = [job.workload.compute_s, sum(op.launch_s for op in ops), FITTED["overlap-slowdown"]]
+            work += [FITTED["launch/zero-3"] * config.trainer.deepspeed, FITTED["host/update"] * (config.offload != "none")]
+            if before is not None and before["work"][len(found)] == work:
+                miss = before["miss"][len(found)]
+            else:
+                miss = np.log(simulate(build_program(job)).step_s / rows[at].number("step_s"))
+            found.append({"source": source, "work": work, "miss": miss})
     return pd.DataFrame(found)
 
 
+def linearised():
+    """Return each run's source and miss, and the miss's slope in each figure."""
+    (runs,) = in_new_processes(simulated, [({}, None)])
+    nudged = in_new_processes(simulated, [({name: FITTED[name] * np.exp(NUDGE)}, runs) for name in PRIORS])
+    slopes = {name: (one["miss"] - runs["miss"]) / NUDGE for name, one in zip(PRIORS, nudged, strict=True)}
+    return runs[["source", "miss"]].assign(**slopes)
+
+
 def fitted(runs):
-    """Return the logarithms of the factors on the shipped figures, with each source counted once."""
-    weights = 1 / runs.groupby("source")["miss"].transform("size").to_numpy()
+    """Return the figures under which these runs are most probable."""
+    places, names = pd.factorize(runs["source"])
+    weights, slopes = RUNS_WORTH / np.bincount(places)[places], runs[list(PRIORS)].to_numpy()
+    shipped, (expected, spreads) = np.array([FITTED[name] for name in PRIORS]), np.array(list(PRIORS.values())).T
+
+    def robust(deviations, weight=1.0):  # Student's distribution, with three degrees of freedom
+        return np.sign(deviations) * np.sqrt(weight * 4 * np.log1p(deviations**2 / 3))
 
     def residuals(values):
-        misses = (runs["miss"].to_numpy() + runs[FIGURES].to_numpy() @ values) / ROBUST_SCALE
-        return np.sign(misses) * np.sqrt(weights * np.log1p(misses**2))
+        steps, offsets = np.split(values, [len(PRIORS)])
+        misses = runs["miss"].to_numpy() + slopes @ steps - offsets[places]
+        surprises = (steps + np.log(shipped / expected)) / spreads
+        return np.concatenate([robust(misses / RUN_SCALE, weights), robust(offsets / SOURCE_SCALE), surprises])
 
-    return least_squares(residuals, np.zeros(len(FIGURES))).x
-
-
-def left_out(runs, source):
-    """Return a source's scores. It changes the shipped figures, so it needs a process of its own."""
-    for figure, factor in zip(FIGURES, np.exp(fitted(runs[runs["source"] != source])), strict=True):
-        FITTED[f"sustained/{figure}"] *= factor
-    for generation in ("ampere", "hopper"):
-        FITTED[f"attention/triton/{generation}"] = FITTED[f"attention/flash-2/{generation}"]
-    del sources()[source][0].table.columns["launch_cost"]
-    cold, warm = (list(trials(sources()[source], f"transformer-{name}", workers=1)) for name in ("cold", "one-run"))
-    figures = [
-        (one.median_error, one.coverage) if (one := some and score(some)) else [np.nan] * 2 for some in (cold, warm)
-    ]
-    return [*figures[0], *figures[1], loss_of_picking(cold)]
+    steps = least_squares(residuals, np.zeros(len(PRIORS) + len(names))).x[: len(PRIORS)]
+    return dict(zip(PRIORS, (shipped * np.exp(steps)).tolist(), strict=True))
 
 
-def loss_of_picking(some):
-    """Return how much slower the predicted best layout is than the measured best, over a source's jobs."""
-    jobs = {}
-    for trial in some:
-        jobs.setdefault(tuple(map(trial.row.text, ("series", "gpus", "global_batch"))), []).append(trial)
-    losses = [
-        max(one.measured for one in layouts) / max(layouts, key=lambda one: one.rates[0]).measured - 1
-        for layouts in jobs.values()
-        if len(layouts) >= LEAST_LAYOUTS
-    ]
-    return np.mean(losses) if losses else np.nan
+def predicted(source):
+    """Return a source's runs under both protocols. `reach` is the share of the interval's side that a run needed."""
+    from traincast.runs.validation import trials
+
+    (kind, rows), found = sources()[source], []
+    for protocol in ("cold", "one-run"):
+        for trial in trials(rows, f"{kind}-{protocol}", workers=1):
+            row, (rate, low, high), measured = trial.row, trial.rates, trial.measured
+            reach = np.log(measured / rate) / np.log((high if measured > rate else low) / rate) if rate else np.inf
+            job = " ".join(map(row.text, ("series", "gpus", "global_batch")))
+            figures = {"rate": rate, "measured": measured, "error": abs(measured / rate - 1) if rate else 1.0}
+            found.append({"kind": kind, "source": source, "protocol": protocol, "job": job, "reach": reach} | figures)
+    return pd.DataFrame(found)
+
+
+def widening(runs):
+    """Return the factor on the intervals at which they hold the share COVERAGE of the average source's runs."""
+    runs = runs.sort_values("reach")
+    held = (1 / runs.groupby("source")["reach"].transform("size")).cumsum() / runs["source"].nunique()
+    return runs["reach"][held >= COVERAGE].iloc[0]
+
+
+def scores(runs, source):
+    """Return a source's median error and coverage under each protocol, and the loss by picking the predicted best."""
+    figures, own = [], runs[runs["source"] == source]
+    for protocol in ("cold", "one-run"):
+        others, some = (part[part["protocol"] == protocol] for part in (runs.drop(own.index), own))
+        figures += [some["error"].median(), (some["reach"] <= widening(others)).mean()]
+    jobs = [one for _, one in own[own["protocol"] == "cold"].groupby("job") if len(one) >= LEAST_LAYOUTS]
+    losses = [one["measured"].max() / one["measured"][one["rate"].idxmax()] - 1 for one in jobs]
+    return [*figures, np.mean(losses) if losses else np.nan]
+
+
+def leave_out(runs, write):
+    tasks = [(fitted(runs[runs["source"] != source]), source) for source in sources()]
+    held = pd.concat(in_new_processes(predicted, tasks), ignore_index=True)
+    for kind, own in held.groupby("kind"):
+        wanted = {protocol: round(widening(some), 2) for protocol, some in own.groupby("protocol")}
+        print(f"The widening that all {kind} sources would ask of the shipped intervals: {wanted}")
+        table = pd.DataFrame({source: scores(own, source) for source in own["source"].unique()}).T
+        table = pd.concat([table, table.agg(["median", "mean"]).set_axis(["**Median source**", "**Mean**"])])
+        rows = [["Source", "Runs", "Nothing measured", "Inside", "After one run", "Inside", "Loss by our choice"]]
+        for name, figures in table.iterrows():
+            cells = ["" if np.isnan(one) else f"{one:.{0 if at in (1, 3) else 1}%}" for at, one in enumerate(figures)]
+            rows.append([name, len(sources()[name][1]) if name in sources() else "", *cells])
+        show_table("accuracy.md", KINDS[kind], rows, write)
 
 
 def main():
-    with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
-        runs = pd.concat(pool.map(simulated, sources()))
-        print(
-            "Best factor on each shipped figure:",
-            *(f"{a} {b:.3f}" for a, b in zip(FIGURES, np.exp(fitted(runs)), strict=True)),
-        )
-        scores = pd.DataFrame(pool.map(partial(left_out, runs), sources()), index=list(sources()))
-    scores = pd.concat([scores, scores.agg(["median", "mean"]).set_axis(["**Median source**", "**Mean**"])])
-    header = [
-        "Source",
-        "Runs",
-        "Nothing measured",
-        "Inside the interval",
-        "After one run",
-        "Inside",
-        "Loss by our choice",
-    ]
-    table = [header]
-    for name, figures in scores.iterrows():
-        cells = ["" if np.isnan(one) else f"{one:.{0 if at in (1, 3) else 1}%}" for at, one in enumerate(figures)]
-        table.append([name, len(sources().get(name, ())) or "", *cells])
-    show_table("accuracy.md", "transformers", table, write="--write" in sys.argv)
+    runs, write = linearised(), "--write" in sys.argv
+    figures = fitted(runs)
+    print(*(f"{name}: {FITTED[name]:.3g}, and at best {value:.3g}" for name, value in figures.items()), sep="\n")
+    if "leave-out" in sys.argv:
+        leave_out(runs, write)
+    elif write:
+        store({name: float(f"{value:.3g}") for name, value in figures.items()})
 
 
 if __name__ == "__main__":
