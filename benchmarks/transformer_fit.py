@@ -1,25 +1,36 @@
 """Fits the register's figures for language models to the published runs, and scores each source left out.
 
     python -m benchmarks.transformer_fit fit [--write]          one Gauss-Newton step; repeat until nothing moves
-    python -m benchmarks.transformer_fit leave-out [--write]
+    python -m benchmarks.transformer_fit leave-out [transformer] [everyday] [--write]
 
-Some runs of each source are simulated again with each figure nudged, and the fit is linear in the logarithms from
+Some runs of each source are priced again with each figure nudged, and the fit is linear in the logarithms from
 there. Each source counts once, and has an offset of its own for its software. A source is then predicted as `traincast
 validate` does it, under figures fitted to the other sources, and with its intervals widened as theirs needed. A figure
 that only it bears on falls back to its prior.
 """
 
+import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import cache
 from multiprocessing import get_context
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 from benchmarks.doc_tables import show_table
 from scipy.optimize import least_squares
 
+from traincast.config.settings import _GENERAL
+from traincast.engine.scale_factors import ScaleFactors
+from traincast.engine.simulate import simulate
 from traincast.fitted import FITTED, store
+from traincast.runs.table_runs import read_runs, run_of
+from traincast.runs.validation import PROTOCOLS, source_of, trials
+from traincast.strategies.build import build_program
+from traincast.strategies.timeline import timeline_of
+from traincast.workloads.transformer import transformer_workload
 
 # What was expected of each figure before any run, and the standard deviation of its logarithm.
 PRIORS = {
@@ -30,34 +41,21 @@ PRIORS = {
     "attention/triton/hopper": (0.34, 0.5), "streaming": (1.1, 0.15), "launch/zero-3": (2e-3, 1.0),
     "host/update": (1e11, 0.5), "experts/launches": (50, 0.7), "experts/wait": (5e-4, 1.0), "experts/tuned": (0.5, 0.7),
     "experts/grouped": (1.1, 0.1), "experts/unfused": (2.0, 0.5), "experts/skew": (0.3, 0.5),
-    "overlap-slowdown": (0.1, 0.5), "launch/operation": (5e-5, 0.2),
+    "launch/transformer": (5e-5, 0.2), "overlap/transformer": (0.15, 0.5),
 }  # fmt: skip
+OF_STRATEGIES = ("launch/zero-3", "host/update", "overlap/transformer")
 NUDGE = 0.1  # of a logarithm
 RUN_SCALE, SOURCE_SCALE = 0.06, 0.08  # of a run's miss, and of its source's; what is further off counts less and less
 RUNS_WORTH = 4  # a source's runs count as this many independent ones
-FITTED_ROWS = 18  # of each source
+FITTED_ROWS = 16  # of each source
 LEAST_LAYOUTS = 4  # of one job, to choose among
 COVERAGE = 0.8
 KINDS = {"transformer": "transformers", "everyday": "everyday"}  # of protocol, and its table in the manual
 
 
-def in_new_processes(function, tasks):
-    """Yield the function's result for each of some figures and an argument. Modules read the register as they load."""
-    with ProcessPoolExecutor(1 if "--serial" in sys.argv else None, get_context("spawn"), max_tasks_per_child=1) as pool:
-        yield from (one.result() for one in [pool.submit(_under, function, *task) for task in tasks])
-
-
-def _under(function, figures, argument):
-    FITTED.update(figures)
-    return function(argument)
-
-
 @cache
 def sources():
     """Return each source's kind and rows."""
-    from traincast.runs.table_runs import read_runs
-    from traincast.runs.validation import PROTOCOLS, source_of
-
     found = {}
     for kind in KINDS:
         for row in read_runs(PROTOCOLS[f"{kind}-cold"].table).rows:
@@ -66,33 +64,53 @@ def sources():
     return found
 
 
-def simulated(before):
-    """Return the logarithm of predicted over measured for some runs. One whose work is as `before` is not run again."""
-    from traincast.engine.simulate import simulate
-    from traincast.runs.table_runs import run_of
-    from traincast.strategies.build import build_program
+def bears_on(name, config, model, device):
+    """Tell whether a figure can change a job, by the words of its name."""
+    needs = {
+        "ampere": device.trains_like == "ampere", "hopper": device.trains_like == "hopper",
+        "fp8": config.precision == "fp8", "fine": config.fp8_scaling != "tensor", "tuned": config.trainer.tuned,
+        "amd": device.architecture.startswith("cdna"), "triton": config.attention == "triton",
+        "experts": model.experts,
+        "zero": config.trainer.deepspeed and config.zero_stage == 3, "host": config.offload != "none",
+    }  # fmt: skip
+    return all(needs.get(word, True) for word in re.split("[/-]", name))
 
-    found = []
-    for source, (_, rows) in sources().items():
-        for at in np.random.default_rng(0).permutation(len(rows))[:FITTED_ROWS]:
-            job = run_of(rows[at]).case.job()
-            ops, config = job.workload.ops, job.config
-            work = [job.workload.compute_s, sum(op.launch_s for op in ops), FITTED["overlap-slowdown"]]
-            work += [FITTED["launch/zero-3"] * config.trainer.deepspeed, FITTED["host/update"] * (config.offload != "none")]
-            if before is not None and before["work"][len(found)] == work:
-                miss = before["miss"][len(found)]
+
+def passes_s(workload):
+    """Return about how long a forward and a backward pass take with free transfers."""
+    timeline = timeline_of(workload)
+    ends = [0, timeline.backward_start, timeline.backward_end]
+    return np.hypot(np.diff(timeline.device_s[ends]) ** 2, np.diff(timeline.host_s[ends]) ** 2) ** 0.5 @ [1, 1]
+
+
+def slopes_of(row):
+    """Return the logarithm of a run's predicted over its measured step, and its slope in each figure.
+
+    The step follows its passes by as much as it follows all compute, so only the strategies' figures need the engine.
+    """
+    case = run_of(row).case
+    job = case.job()
+    program, device, node = build_program(job), case.device(job), case.topology.node
+    step_s = simulate(program).step_s
+    follows = np.log(simulate(program, ScaleFactors(compute=np.exp(NUDGE))).step_s / step_s) / NUDGE
+    found = {"miss": np.log(step_s / row.number("step_s"))} | dict.fromkeys(PRIORS, 0.0)
+    for name in (name for name in PRIORS if bears_on(name, job.config, case.architecture, device)):
+        with patch.dict(FITTED, {name: FITTED[name] * np.exp(NUDGE)}):
+            if name in OF_STRATEGIES:
+                found[name] = np.log(simulate(build_program(replace(job))).step_s / step_s) / NUDGE
             else:
-                miss = np.log(simulate(build_program(job)).step_s / rows[at].number("step_s"))
-            found.append({"source": source, "work": work, "miss": miss})
-    return pd.DataFrame(found)
+                config = job.config.for_operations.changed(launch_cost=FITTED["launch/transformer"])
+                workload = transformer_workload(
+                    "", case.architecture, device, config, node.nvlink_domain or node.devices
+                )
+                found[name] = follows * np.log(passes_s(workload) / passes_s(job.workload)) / NUDGE
+    return found
 
 
-def linearised():
-    """Return each run's source and miss, and the miss's slope in each figure."""
-    (runs,) = in_new_processes(simulated, [({}, None)])
-    nudged = in_new_processes(simulated, [({name: FITTED[name] * np.exp(NUDGE)}, runs) for name in PRIORS])
-    slopes = {name: (one["miss"] - runs["miss"]) / NUDGE for name, one in zip(PRIORS, nudged, strict=True)}
-    return runs[["source", "miss"]].assign(**slopes)
+def linearised(source):
+    rows = sources()[source][1]
+    some = [rows[at] for at in np.random.default_rng(0).permutation(len(rows))[:FITTED_ROWS]]
+    return pd.DataFrame(map(slopes_of, some)).assign(source=source)
 
 
 def fitted(runs):
@@ -114,10 +132,13 @@ def fitted(runs):
     return dict(zip(PRIORS, (shipped * np.exp(steps)).tolist(), strict=True))
 
 
-def predicted(source):
-    """Return a source's runs under both protocols. `reach` is the share of the interval's side that a run needed."""
-    from traincast.runs.validation import trials
+def predicted(source, figures):
+    """Return a source's runs under both protocols. `reach` is the share of the interval's side that a run needed.
 
+    It changes the register, so it needs a process of its own.
+    """
+    FITTED.update(figures)
+    _GENERAL["launch_cost"] = figures["launch/transformer"]
     (kind, rows), found = sources()[source], []
     for protocol in ("cold", "one-run"):
         for trial in trials(rows, f"{kind}-{protocol}", workers=1):
@@ -147,9 +168,11 @@ def scores(runs, source):
     return [*figures, np.mean(losses) if losses else np.nan]
 
 
-def leave_out(runs, write):
-    tasks = [(fitted(runs[runs["source"] != source]), source) for source in sources()]
-    held = pd.concat(in_new_processes(predicted, tasks), ignore_index=True)
+def leave_out(runs, kinds, write):
+    names = [source for source, (kind, _) in sources().items() if kind in kinds]
+    with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
+        figures = [fitted(runs[runs["source"] != source]) for source in names]
+        held = pd.concat(pool.map(predicted, names, figures), ignore_index=True)
     for kind, own in held.groupby("kind"):
         wanted = {protocol: round(widening(some), 2) for protocol, some in own.groupby("protocol")}
         print(f"The widening that all {kind} sources would ask of the shipped intervals: {wanted}")
@@ -163,11 +186,12 @@ def leave_out(runs, write):
 
 
 def main():
-    runs, write = linearised(), "--write" in sys.argv
+    with ProcessPoolExecutor() as pool:
+        runs, write = pd.concat(pool.map(linearised, sources()), ignore_index=True), "--write" in sys.argv
     figures = fitted(runs)
     print(*(f"{name}: {FITTED[name]:.3g}, and at best {value:.3g}" for name, value in figures.items()), sep="\n")
     if "leave-out" in sys.argv:
-        leave_out(runs, write)
+        leave_out(runs, KINDS.keys() & sys.argv or KINDS, write)
     elif write:
         store({name: float(f"{value:.3g}") for name, value in figures.items()})
 

@@ -9,6 +9,7 @@ from traincast.config.resolve import JobConfig, resolve
 from traincast.config.settings import Settings
 from traincast.engine.program import Program, RankClass
 from traincast.errors import InputError
+from traincast.fitted import FITTED
 from traincast.network.topology import Topology
 from traincast.strategies.across_sites import placed_on_sites
 from traincast.strategies.allocation import Allocation, allocate
@@ -240,5 +241,13 @@ def _overlap_slowdown(job: Job, strategy: Strategy) -> float | None:
         return None
     if job.config.library == "gloo":  # it takes CPU time, which a GPU does not miss
         return 0.0
+    is_counted = workload.model and not workload.model.recorded and job.config.offload == "none"
+    if (
+        is_counted
+        and job.config.library == "nccl"
+        and strategy.uses_collectives
+        and job.allocation.cluster.node_graph.nvlink
+    ):
+        return FITTED["overlap/transformer"]
     as_traced = job.config.library == traced.library and strategy.uses_collectives
     return max(0.0, traced.overlap_slowdown - 1) if as_traced and traced.overlap_slowdown else None

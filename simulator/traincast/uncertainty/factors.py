@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from traincast.devices.catalogue import match_device
+from traincast.fitted import FITTED
 from traincast.network.topology import Calibration
 from traincast.network.traffic import Floats
 from traincast.strategies.buckets import BUCKET_BYTES
@@ -55,6 +57,7 @@ FIELDS = {
     "overlap": "how well transfers overlap with compute",
 }
 RATES = ("node", "network", "tcp")  # of which less is slower
+FAST_SIDE = 0.15  # of a one-sided unknown's spread, which it keeps on its other side
 
 Scales = dict[str, Floats]  # for each of FIELDS, a factor in each draw
 
@@ -119,6 +122,8 @@ def latent_factors(job: Job, priors: Priors) -> list[LatentFactor]:
         factors += _network(job, priors, parts["network"])
     if _framework_known(job) and job.allocation.cluster.nic_link.transport != "tcp":
         factors[2:] = [one._replace(loading=one.loading * KNOWN_FRAMEWORK_SHARE) for one in factors[2:]]
+    if _is_counted(job):
+        factors += _slow_sides(job, parts["compute"], remedy)
     if "setting" in job.guessed:
         factors.append(_assumed(f"settings of {factors[1].key}", "compute", GUESSED_SETTING_SPREAD, remedy))
     if (
@@ -126,6 +131,27 @@ def latent_factors(job: Job, priors: Priors) -> list[LatentFactor]:
     ):  # how many bytes are sent, or how well, is a guess
         factors += [_assumed(f"traffic of {_model_key(job)}", field, GUESSED_SPREAD, TIME_MORE) for field in RATES]
     return factors
+
+
+def _slow_sides(job: Job, compute: str, remedy: str) -> list[LatentFactor]:
+    """Return what a job's description cannot tell, and what makes it slower far more often than faster."""
+    config, workload = job.config, job.workload
+    device, trainer = match_device(workload.device), config.trainer
+    causes = {
+        "untuned": trainer.plain_modules,
+        "experts": not trainer.tuned
+        and (job.mesh.ep > 1 or any(one.axis == "expert_dp" for one in workload.gradients)),
+        "offload": config.offload != "none",
+        "blackwell": not trainer.tuned and device and device.architecture == "blackwell",
+    }
+    slow = math.hypot(*(FITTED[f"error/{cause}"] for cause, holds in causes.items() if holds))
+    if not slow:
+        return []
+    shared, own = slow * math.sqrt(1 - OWN_SHARE**2), slow * OWN_SHARE
+    return [
+        LatentFactor(f"software of {compute}", "compute", shared * FAST_SIDE, shared, remedy),
+        LatentFactor(f"software of {compute} {workload.compute_s:.6g}", "compute", own * FAST_SIDE, own, remedy),
+    ]
 
 
 def parts_of(job: Job) -> dict[str, str]:

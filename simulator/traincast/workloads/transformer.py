@@ -195,7 +195,7 @@ def _pass(items: list[Item], phase: StepPhase, launch_s: float, weight_ops: int)
 
 
 def _error(modules: Modules) -> float:
-    if modules.framework.general:
+    if modules.framework.general and modules.model.family != "decoder":  # no such run was compared
         return projection_error.UNPINNED
     kernels = 0.0 if _kernels_known(modules) else projection_error.UNMEASURED_KERNELS
     unknown = 0.0 if modules.framework.validated else FITTED["error/unknown-framework"]
