@@ -88,7 +88,7 @@ def layer(modules: Modules, own: Layer, *, recomputed: bool = True) -> Tape:
     # By the time that it holds those of attention's scores, it has freed what the MLP saved.
     each = (3 if own.mlp.gated else 2) * modules.size + FP32 * (modules.casts_adapters and config.lora_targets == "all")
     widest = modules.tokens * own.mlp.active_ffn // config.tp * each
-    tape.working_bytes = max(widest, tape.core_bytes - last_saves) + tape.unpacked_bytes
+    tape.working_bytes += max(widest, tape.core_bytes - last_saves) + tape.unpacked_bytes
     if recomputed and config.recompute != "none":
         _recompute(modules, tape, ends_in_product=not own.extra_norms)
     return tape

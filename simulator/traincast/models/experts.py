@@ -45,6 +45,9 @@ def mixture(modules: Modules, tape: Tape, name: str, experts: Experts) -> None:
     modules.activation(tape, f"{name}.experts.activation", held * tokens * width, gated=experts.gated)
     _products(modules, tape, f"{name}.experts.down", held, tokens, width, hidden)
     tape.add(back, outward)
+    if modules.framework.plain_modules:  # they weigh, and so save, the experts' outputs; Megatron weighs the activation
+        tape.saved_bytes += received * hidden * (FP32 if config.grouped_experts else modules.size)
+        tape.working_bytes += own * hidden * (FP32 + modules.size)  # the gradient of their sum
     if experts.shared_ffn:
         modules.mlp(tape, f"{name}.shared", Mlp(experts.shared_ffn, experts.gated))
     if overlapped:
@@ -153,5 +156,7 @@ def _products(modules: Modules, tape: Tape, name: str, count: int, tokens: int, 
             product(" weight gradient", inputs, tokens, outputs), trained, count * inputs * outputs
         )
     saved = count * tokens * inputs * (1 if modules.precision == "fp8" else modules.size)
-    tape.add([product("", tokens, inputs, outputs)], backward, saved if trained else 0.0)
+    copy = count * inputs * outputs * modules.size if modules.casts else 0  # autocast's, of the weights
+    tape.add([product("", tokens, inputs, outputs)], backward, copy + (saved if trained else 0.0))
+    tape.cast_bytes += copy
     tape.product_bytes += count * tokens * outputs * modules.size
