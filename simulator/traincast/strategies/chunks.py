@@ -46,11 +46,14 @@ def chunks_of(
 
 def cuts_of(workload: Workload, count: int, layout: JobConfig, speeds: Sequence[float] | None = None) -> list[int]:
     """Return the first block of each chunk after the first. With `speeds`, each chunk's work is in proportion."""
-    block_s: list[float] = []
-    if layout.balance_stages or speeds is not None:
-        clock = timeline_of(workload).device_s
-        block_s = [sum(clock[end] - clock[at] for at, end in (one.forward, one.backward)) for one in workload.blocks]
+    block_s = block_seconds(workload) if layout.balance_stages or speeds is not None else []
     return cuts_among(workload.name, [block.is_layer for block in workload.blocks], block_s, count, layout, speeds)
+
+
+def block_seconds(workload: Workload) -> list[float]:
+    """Return the device's time for each block, forward and backward."""
+    clock = timeline_of(workload).device_s
+    return [sum(clock[end] - clock[at] for at, end in (one.forward, one.backward)) for one in workload.blocks]
 
 
 def cuts_among(

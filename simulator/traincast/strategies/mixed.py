@@ -9,12 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from traincast.config.resolve import JobConfig
 from traincast.devices.device import Device
 from traincast.errors import InputError
 from traincast.network.topology import Node
+from traincast.network.traffic import Floats, Ints
 from traincast.strategies.allocation import Span
-from traincast.strategies.chunks import cuts_of
+from traincast.strategies.chunks import block_seconds, cuts_of
 from traincast.strategies.jitter import alone_s
 from traincast.strategies.job import Job
 from traincast.workloads.workload import Workload
@@ -68,12 +71,36 @@ def pace_s(part: Job) -> float:
 
 def _cuts(job: Job, parts: list[Job]) -> tuple[int, ...]:
     """Return the first block of each chunk after the first. A stage is as fast as its slowest GPUs."""
-    speeds = [1 / max(pace_s(part) for part in parts if chunk.stage in part.stages) for chunk in job.chunks]
+    slowest = [max((part for part in parts if stage in part.stages), key=pace_s) for stage in job.stages]
+    owners = [chunk.stage for chunk in job.chunks]
+    if not job.config.balance_work or len(set(map(pace_s, slowest))) == 1:
+        return tuple(cuts_of(job.workload, len(owners), job.config))
+    cuts = cuts_of(job.workload, len(owners), job.config, [1 / pace_s(slowest[stage]) for stage in owners])
+    clocks = {part: part.slowdown * np.cumsum([0.0, *block_seconds(part.workload)]) for part in set(slowest)}
+    edges = np.array([0, *cuts, len(job.workload.blocks)])
     return tuple(
-        cuts_of(
-            job.workload, len(speeds), job.config, speeds if job.config.balance_work and len(set(speeds)) > 1 else None
-        )
+        _evened(edges, np.array(owners), np.array([clocks[slowest[stage]] for stage in owners]))[1:-1].tolist()
     )
+
+
+def _evened(edges: Ints, owners: Ints, clocks: Floats) -> Ints:
+    """Move single blocks from the slowest stage's chunks to others, for as long as that shortens the slowest stages.
+
+    Chunk i holds the blocks from `edges[i]` to `edges[i + 1]`, and `clocks[i]` sums their times on its GPUs.
+    """
+    chunks, places = np.arange(len(owners)), np.arange(len(edges))
+    holds = owners[:, None] == np.arange(owners.max() + 1)
+    while True:
+        busiest = ((clocks[chunks, edges[1:]] - clocks[chunks, edges[:-1]]) @ holds).argmax()
+        givers = chunks[(owners == busiest) & (np.diff(edges) > 1)]
+        moves = (places > chunks[:, None]).astype(int) - (places > givers[:, None, None])
+        trials = np.concatenate([edges[None], edges + moves.reshape(-1, len(edges))])
+        chunk_s = clocks[chunks, trials[:, 1:]] - clocks[chunks, trials[:, :-1]]
+        # The slowest stage counts first, then the next slowest; and last, that chunks are alike.
+        stage_s = np.sort(np.round(chunk_s @ holds, 9), axis=1)
+        if not (best := np.lexsort([np.round((chunk_s**2).sum(axis=1), 12), *stage_s.T])[0]):
+            return edges
+        edges = trials[best]
 
 
 def _in_lockstep(job: Job) -> bool:

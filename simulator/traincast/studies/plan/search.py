@@ -25,6 +25,7 @@ from traincast.strategies.build import build_program, memory_of
 from traincast.studies.decision.what_if import speed_of
 from traincast.studies.plan.bound import TILING, Bounds, Trial
 from traincast.studies.plan.space import AXES, Space
+from traincast.studies.plan.stand_in import stand_in
 from traincast.studies.sweeps.choices import Choices, with_choices
 
 FITTED_FINALISTS = 5  # at least so many are predicted in full, since a fit moves each layout by its own amount
@@ -143,14 +144,13 @@ class _Search:
     """Each step of expanding a branch is a method, which pushes the next."""
 
     def __init__(self, space: Space, scales: ScaleFactors, top: int, limit_s: float) -> None:
-        self.space, self.top, self.bounds, self.order = space, top, Bounds(space.case, scales), count()
+        plain, scales, self.capacity = stand_in(space.case, scales)
+        self.space, self.top, self.bounds, self.order = space, top, Bounds(plain, scales), count()
         self.queue: list[_Branch] = []
         self.best: dict[Hashable, tuple[float, str, Choices]] = {}  # of each family
         self.refusals: Counter[str] = Counter()
         self.too_big: list[tuple[float, Choices]] = []
         self.simulated, self.limit_s = 0, limit_s  # what a layout must beat to be among the top
-        gpu = space.case.source.gpu if space.case.architecture else None
-        self.capacity = gpu.memory_bytes if gpu and gpu.memory_bytes else math.inf
         meshes: dict[Hashable, list[Choices]] = {}
         for split in space.splits():
             alike = ("pp", "batch", "global_batch") if space.model else ()
