@@ -9,7 +9,7 @@ import math
 
 from traincast.collectives.algorithms.in_switch import has_nvls
 from traincast.collectives.algorithms.round import Round
-from traincast.collectives.group import Group
+from traincast.collectives.group import Group, channels
 from traincast.collectives.library import Ideal, Method, Throughput
 from traincast.collectives.nccl_tuning import GB, PROTOCOLS, RCCL_CHANNELS, Tuning
 from traincast.devices.op import Operation
@@ -90,6 +90,14 @@ class Nccl(Ideal):
     def flow_limit(self, operation: Operation) -> float:
         limit = self.connections * super().flow_limit(operation)
         return min(limit, DIRECT_PEER_BANDWIDTH) if operation in ("all-to-all", "send-receive") else limit
+
+    def over_distance(self, operation: Operation, size: float, round_: Round, load: Load) -> tuple[float, float]:
+        """A ring or a tree has a window for each of NCCL's channels, however many flows stand for those here."""
+        wait_s, rate = super().over_distance(operation, size, round_, load)
+        if round_.independent:
+            return wait_s, rate
+        flows = len(channels(self.group, self.node_graph)) / len(self.group.device_sets)
+        return wait_s, rate * self.tuning.channels / flows
 
     def latency_s(self, operation: Operation, method: Method, size: float, round_: Round, hop_s: float) -> float:
         start_s, local_s, network_s = self.tuning.hops(method, round_)

@@ -85,7 +85,7 @@ def _pace_of_stage(job: Job, stage: int) -> float:
 def _work_note(job: Job) -> str:
     if is_balanced(job):
         weights = "" if job.pipeline.stages > 1 else " The script must weight each replica's loss by its samples."
-        return f"Work is shared by speed: {work_of(job)}.{weights}"
+        return f"On {job.ranks:,} GPUs, work is shared by speed: {work_of(job)}.{weights}"
     slowest, fastest = max(job.parts, key=pace_s), min(job.parts, key=pace_s)
     if (ratio := pace_s(slowest) / pace_s(fastest)) < 1.005:
         return "All kinds of node take equal work, and compute equally fast."
@@ -103,7 +103,7 @@ def _memory_note(job: Job) -> str | None:
             needs = memory_of(part).device, part.device.memory_bytes
             fullest[_name(part)] = max(needs, fullest.get(_name(part), needs))
     kinds = [f"{name} {format_bytes(needs)} of {format_bytes(has)}" for name, (needs, has) in fullest.items()]
-    return f"Memory of each kind of GPU: {', '.join(kinds)}." if kinds else None
+    return f"Memory of each kind, on {job.ranks:,} GPUs: {', '.join(kinds)}." if kinds else None
 
 
 def _distance_notes(job: Job, program: Program) -> Iterator[str]:

@@ -74,4 +74,5 @@ def faster_subcluster(case: Case, job: Job, scales: ScaleFactors) -> list[str]:
     best = max(rates, key=rates.__getitem__, default=None)
     if best is None or rates[best] < 1.005:
         return []
-    return [f"{LEAVE_OUT}: the same layout is {rates[best]:,.{2 if rates[best] < 10 else 0}f} times as fast on {best}."]
+    ratio = f"{rates[best]:,.{2 if rates[best] < 10 else 0}f}"
+    return [f"{LEAVE_OUT}: the same layout is {ratio} times as fast on {best} as on {job.allocation.node_count:,}."]

@@ -19,6 +19,7 @@ from traincast.devices.op import Operation
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.network.traffic import Floats
 from traincast.predict.case import Case
+from traincast.strategies.across_sites import placement
 from traincast.strategies.chunks import cuts_among
 from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import passes_of
@@ -163,6 +164,8 @@ class Bounds:
         batch = split.batch or sketch.batch
         scale = 1.0 if batch == sketch.batch else TILING * batch / sketch.batch
         step_s = scale * sum(outline.step_s * part for outline, part in mix)
+        if split.pp > 1 and len(sketch.job.allocation.site_edges) > 2:
+            step_s = max(step_s, _between_sites_s(sketch, trial, batch) / self.scales.network)
         if with_traffic and split.pp > 1:
             sharing, (share, forward_s, backward_s) = self.sharing(trial), mix[-1][0].first
             step_s += max(0.0, sharing.gather_s * share * split.pp - scale * forward_s)
@@ -200,6 +203,14 @@ def _update_s(sketch: Sketch, sharing: Sharing, offload: str) -> float:
         return 0.0
     traffic = sketch.bytes[:, 0].sum() * sharing.share * (2 * sketch.optimizer_ratio + 2 + sketch.gradient_ratio)
     return float(traffic) * sketch.scales.compute / update_rate(sketch.job.allocation)
+
+
+def _between_sites_s(sketch: Sketch, trial: Trial, batch: int) -> float:
+    """Return how long a pipeline's sends keep the link between sites busy, if it is they that cross it."""
+    config = trial.split.changed(**{key: trial.value(key) for key in _CUT})
+    sent = sketch.workload.blocks[0].output_bytes * batch / sketch.batch
+    gradients = sketch.gradient_ratio * float(sketch.bytes[:, 0].sum())
+    return placement(Job(sketch.workload, config, sketch.job.allocation), sent, gradients)[1]
 
 
 def _with_traffic_s(forward_s: float, backward_s: float, passes: int, sharing: Sharing, busy_share: float) -> float:

@@ -48,7 +48,7 @@ def search_all(request: Request, top: int, search: Search) -> tuple[SearchResult
         found = replace(found, best=layouts[:top], simulated=found.simulated + balanced.simulated)
     for one in subclusters(case, allocation):
         fewer = replace(request, case=one.case)
-        for choices in search(fewer, 1).best:
-            own = laid_out(fewer, choices)
+        for best in search(fewer, 1).best:
+            own = laid_out(fewer, best)
             others.append(Alternative(own, speed_of(own), one))
     return found, others
