@@ -1,8 +1,10 @@
 """What the tracer finds in one-process loops that know nothing of it: batch, precision, blocks, weights."""
 
 import copy
+import functools
 import operator
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tracers.recordings import read
-from traincast_tracers import progress
+from traincast_tracers import graph, progress
 from traincast_tracers.recorder import Recorder
 from traincast_tracers.script import ScriptWatch
 from traincast_tracers.settings import Settings
@@ -156,9 +158,115 @@ def test_blocks_have_their_weights_and_are_marked_both_ways(record, reentrant):
         ("head", 64, 0, 0),
     ]
     # Each block saves one tensor of 4 x 8 floats, but the first layer saves its input and its output.
-    assert recording.facts["activation_bytes"] == sum(block["activation_bytes"] for block in blocks) == 4 * 128
+    if reentrant is False and not graph.SHOWS_SAVED:
+        assert recording.facts["activation_bytes"] is None
+        assert "activations are left out" in recording.facts["notes"][0]
+    else:
+        assert recording.facts["activation_bytes"] == sum(block["activation_bytes"] for block in blocks) == 4 * 128
     marks = [span["name"].removeprefix("traincast::") for span in recording.spans("traincast::(for|back)ward#")]
     assert marks == ["forward#1", "forward#2", "forward#3", "backward#2", "backward#1", "backward#0"]
+
+
+def test_a_layer_that_checkpoints_its_own_forward_keeps_its_input(record):
+    model = Stack(lambda layer, x: layer(x))
+    for layer in model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    assert [block["activation_bytes"] for block in record(loop(model)).facts["blocks"][1:3]] == [128, 128]
+
+
+def test_a_model_of_tokens_knows_their_number(record):
+    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8))
+    record(loop(model, lambda: model(torch.randint(10, (4, 32))).sum())).assert_has(batch=4, sequence=32)
+
+
+def test_a_model_in_chunks_with_a_backward_call_for_each_is_one_pass(record):
+    chunks = [nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(2))) for _ in range(4)]
+    weights = [weight for chunk in chunks for weight in chunk.parameters()]
+
+    def job(kind):
+        optimizer = kind([weight.detach().clone() for weight in weights])
+        for _ in range(STEPS):
+            inputs, outputs, gradient = [], [torch.randn(16, 8)], torch.ones(16, 8)
+            for chunk in chunks:
+                inputs.append(outputs[-1].detach().requires_grad_())
+                outputs.append(chunk(inputs[-1]))
+            for given, output in zip(inputs[::-1], outputs[:0:-1], strict=True):
+                torch.autograd.backward(output, gradient)
+                gradient = given.grad
+            optimizer.step()
+
+    recording = record(job)
+    recording.assert_has(batch=16, accumulation=1)
+    assert (recording.gradient_bytes, len(recording.facts["blocks"])) == (4 * 8 * 72, 10)
+
+
+@pytest.mark.parametrize("replays_show", [True, False])
+def test_passes_that_are_replayed_from_a_graph_are_counted_or_said_to_be_unknown(record, monkeypatch, replays_show):
+    methods = dict.fromkeys(("capture_begin", "capture_end", "replay"), lambda _own: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), methods))
+    model = nn.Linear(8, 8)
+
+    def job(kind):
+        optimizer, cuda_graph = kind(model.parameters()), torch.cuda.CUDAGraph()
+        model(torch.randn(4, 8)).sum().backward()
+        optimizer.step()
+        cuda_graph.capture_begin()
+        model(torch.randn(4, 8)).sum().backward()
+        cuda_graph.capture_end()
+        for _ in range(STEPS):
+            for _ in range(3 * replays_show):
+                cuda_graph.replay()
+            optimizer.step()
+
+    recording = record(job)
+    recording.assert_has(batch=12 if replays_show else None, complete=replays_show)
+    assert recording.facts["accumulation"] == (3 if replays_show else 1)
+    assert ("CUDA graph" if replays_show else "not known") in recording.facts["notes"][0]
+
+
+def test_megatrons_fsdp_is_not_taken_for_torchs(record):
+    class FullyShardedDataParallel(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.module, self.forward = nn.Linear(8, 8), lambda x: self.module(x)
+            self.ddp_config = SimpleNamespace(
+                grad_reduce_in_fp32=True, use_distributed_optimizer=True, data_parallel_sharding_strategy="optim_grads"
+            )
+
+    record(loop(FullyShardedDataParallel())).assert_has(wrapper="megatron", zero_stage=2, model="Linear")
+
+
+def test_a_jobs_idle_profiler_adds_no_step_marks(record):
+    model = nn.Linear(8, 8)
+
+    def job(kind):
+        optimizer = kind(model.parameters())
+        with torch.profiler.profile(schedule=torch.profiler.schedule(wait=100, warmup=1, active=1)) as own:
+            for _ in range(STEPS):
+                model(torch.randn(4, 8)).sum().backward()
+                own.step()
+                own.step()
+                optimizer.step()
+
+    assert [step["name"] for step in record(job).spans("ProfilerStep#")] == ["ProfilerStep#3"]
+
+
+def test_an_optimiser_that_steps_others_has_their_state(record):
+    model = nn.Linear(8, 8, bias=False)
+
+    def job(kind):
+        inner = kind(model.parameters(), momentum=0.9)
+
+        class Container(torch.optim.Optimizer):
+            def step(self):
+                inner.step()
+
+        outer = Container(model.parameters(), {})
+        for _ in range(STEPS):
+            model(torch.randn(4, 8)).sum().backward()
+            outer.step()
+
+    record(job).assert_has(optimizer_bytes=4 * 64)
 
 
 def test_a_model_that_runs_a_layer_twice_has_no_blocks(record):

@@ -1,4 +1,8 @@
-"""Ordinary scripts on Hugging Face's libraries. `python hugging_face.py STYLE CONFIG.json TOKENS` runs one."""
+"""Ordinary scripts on Hugging Face's libraries.
+
+`python hugging_face.py STYLE CONFIG.json TOKENS` runs one. With several such triples, each is recorded on fake tensors
+into the folder STYLE-CONFIG, so that the libraries are imported once.
+"""
 
 import sys
 
@@ -60,5 +64,11 @@ def sft(config, tokens):
     SFTTrainer(build(config, torch.bfloat16), train_dataset=texts, processing_class=tokenizer).train()
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and len(sys.argv) == 4:
     globals()[sys.argv[1]](*sys.argv[2:])
+elif __name__ == "__main__":
+    from traincast_tracers import FakeTracer
+
+    for style, config, tokens in zip(*(sys.argv[at::3] for at in (1, 2, 3)), strict=True):
+        with FakeTracer(f"{style}-{config.removesuffix('.json')}"):
+            globals()[style](config, tokens)

@@ -82,8 +82,10 @@ def pass_memory(calls: Sequence[Call], blocks: int) -> list[dict[str, int]]:
     turn = next((at for at, call in enumerate(calls) if call.row["backward"]), len(calls))
     freed = {buffer for call in calls[:turn] for buffer in call.freed}
     kept: list[list[Buffer]] = [[] for _ in range(max(blocks, 1))]
+    last_user = {access.buffer: numbers[at] for at in range(turn, len(calls)) for access in calls[at].reads}
     for number, call in zip(numbers, calls[:turn], strict=False):
-        kept[number] += [buffer for buffer in call.made if buffer not in freed]
+        for buffer in (each for each in call.made if each not in freed):
+            kept[max(number, last_user.get(buffer, number))].append(buffer)
     peaks = [Held()] * len(kept)
     for number, held in zip(numbers, alive(calls), strict=True):
         peaks[number] = max(peaks[number], held)

@@ -27,7 +27,14 @@ def fused(calls: Sequence[Call]) -> list[Call]:
     for at, kernel in enumerate(kernels):  # what a value is computed from must live until then
         for buffer in (each for call in kernel for each in call.freed):
             merged[max(at, last_read.get(buffer, at))].freed.append(buffer)
-    return merged
+    kept = merged[:1]
+    for call in merged[1:]:
+        if call.fusable and not call.writes and not call.ready:  # all of it went into later kernels
+            kept[-1].made = kept[-1].made + call.made
+            kept[-1].freed += call.freed
+        else:
+            kept.append(call)
+    return kept
 
 
 def _unstored(kernels: list[list[Call]]) -> dict[Buffer, list[Access]]:
@@ -42,13 +49,16 @@ def _unstored(kernels: list[list[Call]]) -> dict[Buffer, list[Access]]:
     for at, call in ((at, call) for at, kernel in enumerate(kernels) for call in kernel if call.fusable):
         largest = max((access.bytes for access in call.reads), default=0)
         for buffer in call.made:
-            repeatable = not call.differentiates and buffer.bytes * REDUCES > largest
-            inlined = [
-                place == at or (repeatable and one.fusable and one.differentiates) for place, one in readers[buffer]
-            ]
-            if buffer in freed and not buffer.is_gradient and all(inlined):
+            places = {place for place, one in readers[buffer] if one.differentiates == call.differentiates}
+            is_cheap = buffer.bytes * REDUCES > largest and len(places) <= 1
+            inlined = all(place == at or (is_cheap and _may_repeat(call, one)) for place, one in readers[buffer])
+            if inlined and buffer in freed and not buffer.is_gradient:
                 sources[buffer] = _distinct(_stored(call.reads, sources))
     return sources
+
+
+def _may_repeat(maker: Call, reader: Call) -> bool:
+    return reader.fusable and maker.row["block"] == reader.row["block"]
 
 
 def _stored(accesses: list[Access], sources: dict[Buffer, list[Access]]) -> Iterator[Access]:

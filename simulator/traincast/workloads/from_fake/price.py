@@ -12,6 +12,7 @@ from traincast.config.choices import Precision
 from traincast.devices.device import Device
 from traincast.devices.op import ELEMENT_BYTES, Op
 from traincast.devices.roofline import SMALL_LAUNCH_S
+from traincast.fitted import FITTED
 from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload, recorded
 from traincast.workloads.from_fake.recording import FakeCall
 from traincast.workloads.from_fake.step import FakeStep
@@ -38,9 +39,16 @@ def fake_workload(
         workload = _with_fixed_memory_unscaled(workload, step)
     if _flops(bare, "conv") > _flops(bare, "matmul") + _flops(bare, "attention"):
         return _scaled_as_nearest_cnn(workload, bare, device)
-    ops = [replace(op, launch_s=_launch_s(op, call)) for op, call in zip(workload.ops, step.calls, strict=True)]
+    ops = [
+        replace(op, seconds=_device_s(op), launch_s=_launch_s(op, call))
+        for op, call in zip(workload.ops, step.calls, strict=True)
+    ]
     workload = replace(workload, ops=tuple(ops))
     return workload.noted(_HOST_BOUND) if sum(op.launch_s for op in ops) > workload.compute_s else workload
+
+
+def _device_s(op: Op) -> float:
+    return op.seconds * FITTED["experts/grouped"] if "grouped_mm" in op.name else op.seconds
 
 
 def _launch_s(op: Op, call: FakeCall) -> float:
