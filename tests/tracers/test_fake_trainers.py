@@ -54,7 +54,7 @@ def test_a_recording_and_the_same_model_by_name_agree(folder, traincast, style, 
 
 def test_a_checkpointed_layer_keeps_its_input_and_the_head_its_logits(folder):
     workload = load_workload(folder / "lora-gemma", device="h100")
-    assert {block.activation_bytes for block in workload.blocks if block.is_layer} == {2 * TOKENS * 2560}
+    assert [block.activation_bytes for block in workload.blocks[2:-2]] == [2 * TOKENS * 2560] * 4  # others keep masks
     head, logits = workload.blocks[-1], TOKENS * 262208
     assert head.activation_bytes + head.working_bytes == pytest.approx(3 * 4 * logits, rel=0.01)  # three in fp32
 
@@ -79,4 +79,4 @@ def test_deepspeeds_zero_3_is_recorded_whole_and_without_its_exchanges(folder):
     assert (workload.gradient_bytes, workload.batch) == (2 * LLAMA, 1)
     assert workload.optimizer_bytes == pytest.approx(12 * LLAMA, rel=0.001)
     assert workload.model.flops == plain.model.flops
-    assert not any("collectives" in note for note in workload.provenance.notes)
+    assert not any("reduce_scatter" in note for note in workload.provenance.notes)

@@ -39,6 +39,7 @@ class Framework:
     stops_recomputing: bool = False  # before a layer's last product, whose output backward does not need
     dropout: bool = False  # whatever the model's own setting
     deepspeed: bool = False  # it shards as DeepSpeed's ZeRO does: by buckets, and in stage 3 tensor by tensor
+    counts_on_device: bool = False  # its grouped product takes each expert's tokens from the GPU, with no wait
     expert_launches: bool = False  # its grouped product is one launch for each expert, as Transformer Engine's is
     overlaps_plain_sends: bool = True  # those of a pipeline that is not interleaved
     validated: bool = True  # published runs of it were compared with the model
@@ -144,7 +145,8 @@ _LLM_FOUNDRY = Framework(
 def _on_transformers(today: Framework) -> Framework:
     """Return a framework with transformers 4 before 2026: it looped over the experts, and did not fuse AdamW."""
     earlier = {**today.defaults, "grouped_experts": False, "fused_optimizer": False}
-    return replace(today, before=(2026, replace(today, repeats_keys=True, root_unit=True, defaults=earlier)))
+    before = replace(today, repeats_keys=True, root_unit=True, defaults=earlier)
+    return replace(today, counts_on_device=True, before=(2026, before))
 
 
 # A table's cell means the first whose spellings it holds.

@@ -75,6 +75,8 @@ def _host_s(config: JobConfig, seconds: float) -> float:
 
 
 def _wait_for_counts(config: JobConfig, name: str, times: float = 1.0) -> list[Op]:
+    if config.trainer.counts_on_device and config.grouped_experts and config.ep == 1:
+        return []
     seconds = _host_s(config, FITTED["experts/wait"] * times)
     return [Op(f"{name} token counts", "forward", "host", seconds)] if seconds else []
 
