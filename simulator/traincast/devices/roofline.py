@@ -19,10 +19,16 @@ _ORDINARY, _TENSOR, _MEMORY, _FLOORS = (under(f"roofline/{part}") for part in ("
 _FAST_CONV_GAIN = FITTED["roofline/fast-conv"]
 _FAST_CONV_FLOPS_PER_ELEMENT = (512, 2048)  # Winograd's gain grows from nothing to whole over this range
 _CONV_FLOPS_PER_REREAD = FITTED["roofline/conv-reread"]
+_MOST_DEPTHWISE_FLOPS = 26  # a 5x5 filter has 25; the thinnest layer of VGG or ResNet has twice that
 _HOST_LINK = 12e9  # bytes per second between host and device: PCIe 3.0 x16, taken to be the same for every device
 LAUNCH_S = FITTED["launch/operation"]
 SMALL_LAUNCH_S = FITTED["launch/elementwise"]
 OVERLAP_SLOWDOWN = FITTED["overlap-slowdown"]
+
+
+def is_depthwise(flops: float, elements: float) -> bool:
+    """Tell a convolution that mixes no channels, or hardly any, by its FLOPs for each element that it moves."""
+    return 0 < flops < _MOST_DEPTHWISE_FLOPS * elements
 
 
 def least_arithmetic_s(ops: Iterable[Op], device: Device, precision: Precision) -> float:
@@ -64,6 +70,9 @@ class Roofline:
         traffic = activation_bytes + fixed_bytes * self.device.like_kernels(self.precision, kind).parameter_factor
         if kind == "copy":
             return traffic / _HOST_LINK
-        memory_s = traffic / (self.device.memory_bandwidth * _MEMORY.get(kind, _MEMORY["other"]))
+        thin = kind == "conv" and is_depthwise(flops, activation_bytes / self.element_bytes)
+        memory_s = traffic / (
+            self.device.memory_bandwidth * _MEMORY.get("depthwise" if thin else kind, _MEMORY["other"])
+        )
         arithmetic_s = self._arithmetic_seconds(kind, flops, activation_bytes) if flops else 0.0
         return hypot(arithmetic_s, memory_s) * self.device.factor(self.precision, kind)

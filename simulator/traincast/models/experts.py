@@ -18,7 +18,6 @@ from traincast.models.modules import Modules
 from traincast.models.tape import FP32, Compute, Item, Send, Tape
 
 TOKEN_MULTIPLE = 16  # each expert's tokens are padded to suit the tensor cores
-TILE_ROWS = 128  # of a product; uneven experts each leave half a tile empty
 ROUTING_PASSES = 16  # over the scores: softmax, top-k, the balancing loss, and sorting the choices
 # Small kernels for each expert in transformers' loop, which picks its tokens, weighs them and adds them back.
 LOOP_KERNELS = (9, 14)  # in forward, and in backward
@@ -140,17 +139,17 @@ def _loop(modules: Modules, name: str, count: int, layer_bytes: int) -> tuple[li
 def _products(modules: Modules, tape: Tape, name: str, count: int, tokens: int, inputs: int, outputs: int) -> None:
     """Add one linear layer of each of `count` experts."""
     config, ops = modules.config, modules.ops
-    rows = tokens + TILE_ROWS // 2 * (config.routing == "real")
+    rows = tokens + FITTED["experts/rows"] * (count > 1)  # each leaves a part of its last tiles and waves empty
 
     def product(part: str, m: int, k: int, n: int) -> Op:
         whole = ops.product(f"{name}{part}", m, k, n, batch=count, precision=modules.precision)
         if config.grouped_experts:
-            seconds = whole.seconds * (FITTED["experts/grouped"] if count > 1 else 1.0)
+            seconds = whole.seconds * rows / tokens
             launch_s = ops.launch_s + _host_s(config, count * config.trainer.expert_launches * SMALL_LAUNCH_S)
         else:
             seconds = count * ops.product("", m, k, n, precision=modules.precision).seconds
             launch_s = _host_s(config, count * config.launch_cost)
-        return replace(whole, seconds=seconds * rows / tokens, launch_s=launch_s)
+        return replace(whole, seconds=seconds, launch_s=launch_s)
 
     backward: list[Op | Item] = [product(" input gradient", tokens, outputs, inputs)]
     if trained := modules.parameters(tape, name, "expert_dp", weight=count * inputs * outputs):

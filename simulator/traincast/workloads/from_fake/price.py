@@ -1,7 +1,7 @@
 """Gives a fake recording its times on a GPU, by the same models as the built-in workloads.
 
 Convolutions have no model by shape, so a network made of them is scaled as the built-in CNN most like it is,
-to that one's published step time.
+to that one's published step time. None is like a network of depthwise layers.
 """
 
 from math import log
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from traincast.config.choices import Precision
 from traincast.devices.device import Device
 from traincast.devices.op import ELEMENT_BYTES, Op
-from traincast.devices.roofline import SMALL_LAUNCH_S
+from traincast.devices.roofline import SMALL_LAUNCH_S, is_depthwise
 from traincast.fitted import FITTED
 from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload, recorded
 from traincast.workloads.from_fake.recording import FakeCall
@@ -20,6 +20,7 @@ from traincast.workloads.retarget import project
 from traincast.workloads.transformer import COMPILED_LAUNCH_SHARE
 from traincast.workloads.workload import Workload
 
+_LEAST_DEPTHWISE_SHARE = 0.1
 _SMALL_KINDS = ("elementwise", "copy", "other")
 _HOST_BOUND = (
     "The GPU waits for the host, whose time to launch each kernel is assumed, and differs twofold between machines. "
@@ -37,7 +38,7 @@ def fake_workload(
     workload = project(bare, device, settings, "Recorded on fake tensors")
     if workload.precision == bare.precision:
         workload = _with_fixed_memory_unscaled(workload, step)
-    if _flops(bare, "conv") > _flops(bare, "matmul") + _flops(bare, "attention"):
+    if _flops(bare, "conv") > _flops(bare, "matmul") + _flops(bare, "attention") and not _is_separable(bare):
         return _scaled_as_nearest_cnn(workload, bare, device)
     ops = [
         replace(op, seconds=_device_s(op), launch_s=_launch_s(op, call))
@@ -71,6 +72,13 @@ def _with_fixed_memory_unscaled(workload: Workload, step: FakeStep) -> Workload:
     )
     fixed = sum(memory.fixed_saved for memory in step.memory)
     return replace(workload, blocks=blocks, activation_bytes=max(0.0, workload.activation_bytes - fixed * excess))
+
+
+def _is_separable(workload: Workload) -> bool:
+    """Tell whether depthwise layers make a CNN unlike any built-in one. Memory then limits it, and not arithmetic."""
+    size, convolutions = ELEMENT_BYTES[workload.precision], [op for op in workload.ops if op.kind == "conv"]
+    depthwise = sum(is_depthwise(op.flops or 0.0, (op.bytes or 0.0) / size) for op in convolutions)
+    return depthwise > _LEAST_DEPTHWISE_SHARE * len(convolutions)
 
 
 def _flops(workload: Workload, kind: str) -> float:
