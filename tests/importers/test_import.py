@@ -163,7 +163,7 @@ def test_every_real_file_imports_and_simulates(data, imported):
     found = {path.stem: imported(path.read_text()) for path in paths}
     assert all(topology.notes and 0 < ring_s(topology, 2) < 1 for topology in found.values())
     ready = load_topology("aws-p4d").node
-    assert found["nccl_aws-p4d"].node == ready.model_copy(update={"price_per_hour": None})
+    assert found["nccl_aws-p4d"].node == ready.model_copy(update={"price_per_hour": None, "host_memory": None})
     assert found["smi_v100-cubemesh_1nic_spaces"].node.nvlinks is None  # the built-in cube mesh, lane for lane
     assert found["slurm_tree_3level_topograph"].network.nodes == 96
     assert len(wiring_of(found["ibnetdiscover_ndr-leafspine"].network).switches) == 31 + 9
