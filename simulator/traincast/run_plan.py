@@ -22,8 +22,9 @@ def _plan(document: Document, files: Sequence[Path], options: Options) -> tuple[
         from traincast.studies.plan.present import read_present, with_present
 
         document, asked = read_present(document, files)
-    if "nodes" not in document.data:
-        raise InputError("--nodes: required, unless the job's own files give its size")
+    for key in ("nodes", "global_batch"):
+        if key not in document.data:
+            raise InputError(f"{key}: required; give --{key.replace('_', '-')}, or a file of the job that states it")
     plan = plan_layouts(document, options)
     if asked and asked.files:
         plan = replace(with_present(plan, asked), read=tuple(reading_notes(asked)))

@@ -131,7 +131,7 @@ def test_experts_and_latent_attention(read, pattern):
 
 def test_what_only_running_would_give_is_named_with_its_flag(tmp_path):
     script = tmp_path / "run.sh"
-    script.write_text(f"TP=$1\ntorchrun pretrain_gpt.py {SHAPE} --tensor-model-parallel-size $TP")
+    script.write_text(f"TP=${{1:?the size}}\ntorchrun pretrain_gpt.py {SHAPE} --tensor-model-parallel-size $TP")
     with pytest.raises(InputError, match=r"--tensor-model-parallel-size comes from \$1.*--tp"):
         asked(script)
     assert asked(script, tp=2).values.data["tp"] == 2

@@ -48,6 +48,7 @@ WHOLE_WITHIN = 0.06  # an inferred count is believed if it is this near to a who
 
 @dataclass(frozen=True)
 class JobFiles:
+    name: str  # of the last file that the user gave
     job: UsersJob
     sources: Sources
     run: LoggedRun | None  # of the last file that times one
@@ -75,7 +76,7 @@ class JobFiles:
         """
         for key, cause in self.job.missing.items():
             if key != "model" and key not in given:
-                raise InputError(f"{self.sources.files[-1]}: {cause}; give it with --{key.replace('_', '-')}")
+                raise InputError(f"{self.name}: {cause}; give it with --{key.replace('_', '-')}")
         own = {key: value for key, value in self.job.settings.items() if key not in given}
         for flag, replaced in _REPLACES.items():
             own = {key: value for key, value in own.items() if flag not in given or key not in replaced}
@@ -146,7 +147,7 @@ def read_job(paths: Sequence[Path]) -> JobFiles:
     job.model = model or job.model or _model_of_size(sources.options["launcher"].count("parameters"))
     if run and timed:
         _infer_batch(job, sources, run)
-    return JobFiles(job, sources, run if timed else None)
+    return JobFiles(str(paths[-1]), job, sources, run if timed else None)
 
 
 def _model_of_size(parameters: int | None) -> str | None:

@@ -50,10 +50,10 @@ def with_files(
         unknown = f'"{files.job.named_model[:200]}" is neither built in nor at hand' if files.job.named_model else ""
         cause = files.job.missing.get("model") or unknown or "it does not name the model"
         how = "with --model" if log else "as the workload, and this file with --from"
-        raise InputError(f"{files.sources.files[-1]}: {cause}; give the model's name or its config.json {how}")
+        raise InputError(f"{files.name}: {cause}; give the model's name or its config.json {how}")
     node = {key: value for key, value in values.data.items() if key.partition(".")[0] == "node" and value is not None}
     given = {key: value for key, value in values.data.items() if key != "nodes"}
     settings = files.settings_under(given, to_topology(overridden(topology, node)).node.devices)
     nodes = settings.pop("nodes", None)
-    lines = {(key,): str(files.sources.files[-1]) for key in settings} | dict(values.lines)
+    lines = {(key,): files.name for key in settings} | dict(values.lines)
     return Asked(named, replace(values, data=settings | values.data, lines=lines), nodes, files, settings)

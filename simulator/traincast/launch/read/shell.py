@@ -225,7 +225,7 @@ class Shell:
             if sign[-1] == "=":
                 self.variables[name] = [value]
             return value
-        return value if name in self.variables or sign else f"${{{name}}}"
+        return value if name in self.variables or (sign and sign[-1] != "?") else f"${{{name}}}"
 
     def _number(self, sum_: str) -> str:
         """Return the whole number that a sum comes to, or a mark that it is not known."""
