@@ -40,7 +40,8 @@ PRIORS = {
     "sustained/attention/hopper": (1.1, 0.1), "attention/triton/ampere": (0.7, 0.5),
     "attention/triton/hopper": (0.34, 0.5), "streaming": (1.1, 0.15), "launch/zero-3": (2e-3, 1.0),
     "host/update": (1e11, 0.5), "experts/launches": (50, 0.7), "experts/wait": (5e-4, 1.0), "experts/tuned": (0.5, 0.7),
-    "experts/rows": (96, 0.6), "experts/unfused": (2.0, 0.5), "experts/skew": (0.3, 0.5),
+    "experts/rows": (96, 0.6),
+    "experts/uneven": (1.2, 0.4), "experts/unfused": (2.0, 0.5), "experts/skew": (0.3, 0.5),
     "launch/transformer": (5e-5, 0.2), "overlap/transformer": (0.15, 0.5),
 }  # fmt: skip
 OF_STRATEGIES = ("launch/zero-3", "host/update", "overlap/transformer")

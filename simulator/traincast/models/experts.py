@@ -68,6 +68,11 @@ def imbalance(experts: Experts, config: JobConfig) -> float:
     return min(1 + spread * largest, config.ep, experts.count / experts.top_k)
 
 
+def grouped_slowdown(tokens: int, *, real_routing: bool) -> float:
+    """Return how many times longer the experts' products take than a batched one, with so many tokens each."""
+    return (1 + FITTED["experts/rows"] / tokens) * (FITTED["experts/uneven"] if real_routing else 1.0)
+
+
 def _host_s(config: JobConfig, seconds: float) -> float:
     """Routing depends on the data, so torch.compile saves none of its launches. A captured graph saves them all."""
     return 0.0 if config.cuda_graphs else seconds * (FITTED["experts/tuned"] if config.trainer.tuned else 1.0)
@@ -139,15 +144,15 @@ def _loop(modules: Modules, name: str, count: int, layer_bytes: int) -> tuple[li
 def _products(modules: Modules, tape: Tape, name: str, count: int, tokens: int, inputs: int, outputs: int) -> None:
     """Add one linear layer of each of `count` experts."""
     config, ops = modules.config, modules.ops
-    rows = tokens + FITTED["experts/rows"] * (count > 1)  # each leaves a part of its last tiles and waves empty
+    slowdown = grouped_slowdown(tokens, real_routing=config.routing == "real") if count > 1 else 1.0
 
     def product(part: str, m: int, k: int, n: int) -> Op:
         whole = ops.product(f"{name}{part}", m, k, n, batch=count, precision=modules.precision)
         if config.grouped_experts:
-            seconds = whole.seconds * rows / tokens
+            seconds = whole.seconds * slowdown
             launch_s = ops.launch_s + _host_s(config, count * config.trainer.expert_launches * SMALL_LAUNCH_S)
         else:
-            seconds = count * ops.product("", m, k, n, precision=modules.precision).seconds
+            seconds = count * ops.product("", m, k, n, precision=modules.precision).seconds * slowdown
             launch_s = _host_s(config, count * config.launch_cost)
         return replace(whole, seconds=seconds, launch_s=launch_s)
 

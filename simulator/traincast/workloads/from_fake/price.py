@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from traincast.config.choices import Precision
 from traincast.devices.device import Device
-from traincast.devices.op import ELEMENT_BYTES, Op
+from traincast.devices.op import ELEMENT_BYTES, Op, Product
 from traincast.devices.roofline import SMALL_LAUNCH_S, is_depthwise
-from traincast.fitted import FITTED
+from traincast.models.experts import grouped_slowdown
 from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload, recorded
 from traincast.workloads.from_fake.recording import FakeCall
 from traincast.workloads.from_fake.step import FakeStep
@@ -49,7 +49,9 @@ def fake_workload(
 
 
 def _device_s(op: Op) -> float:
-    return op.seconds * FITTED["experts/grouped"] if "grouped_mm" in op.name else op.seconds
+    if "grouped_mm" in op.name and isinstance(op.shape, Product):
+        return op.seconds * grouped_slowdown(op.shape.k if op.shape.grows == "k" else op.shape.m, real_routing=True)
+    return op.seconds
 
 
 def _launch_s(op: Op, call: FakeCall) -> float:
