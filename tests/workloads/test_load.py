@@ -102,7 +102,7 @@ def test_an_impossible_request_is_refused(name, settings, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 4', "version 4 is newer"),
+        ('"version": 1', '"version": 99', "version 99 is newer"),
         ('"ready_after": 1', '"ready_after": 3', "gradients[0].ready_after must be from 0 to 2"),
         ('"awaited_before": 1', '"awaited_before": 4', "exchanges[0]"),
         ("0.02", "-0.02", "$.workload.ops[1].seconds"),
