@@ -74,7 +74,7 @@ def test_all_to_all_context_parallelism_moves_queries_keys_values_and_outputs_ea
 
 
 def test_each_token_goes_to_its_experts_and_back_in_each_pass_and_deepep_sends_it_once_to_a_node():
-    job = {"nodes": 2, "ep": 16, "sequence": 4096}
+    job = {"nodes": 2, "ep": 16, "sequence": 4096, "routing": "balanced"}
     plain = sent(case_of("qwen3-30b-a3b:layers=2", **job).job())["ep all-to-all"]
     assert plain == 2 * 4 * 4096 * 8 * 2048 * 2
     once = sent(case_of("qwen3-30b-a3b:layers=2", ep_dispatch="deepep", **job).job())["ep all-to-all"]
@@ -83,7 +83,9 @@ def test_each_token_goes_to_its_experts_and_back_in_each_pass_and_deepep_sends_i
 
 def test_uneven_routing_slows_the_step():
     even, uneven = (
-        traincast.predict("mixtral-8x7b:layers=2", "dgx-h100", 1, {"ep": 8, "expert_imbalance": by})["step_s"][0]
+        traincast.predict(
+            "mixtral-8x7b:layers=2", "dgx-h100", 1, {"ep": 8, "routing": "balanced", "expert_imbalance": by}
+        )["step_s"][0]
         for by in (1, 2)
     )
     assert 1.2 * even < uneven < 2 * even
@@ -136,7 +138,7 @@ def test_balanced_stages_count_the_output_layer_at_its_cost():
 
 def test_frozen_weights_take_memory_and_are_gathered_but_not_reduced():
     job = case_of("llama-3-8b", lora_rank=8, framework="torchtitan").job()
-    adapters = 32 * 8 * ((4096 + 6144) + (4096 + 4096) + (4096 + 2 * 14336) + (14336 + 4096))
+    adapters = 32 * 8 * (2 * (4096 + 4096) + 2 * (4096 + 1024) + 3 * (4096 + 14336))
     assert job.workload.gradient_bytes == 4 * adapters
     assert memory_of(job).parameters == pytest.approx((2 * 8_030_261_248 + 4 * adapters) / 8)
     traffic = sent(job)
@@ -191,8 +193,8 @@ def test_an_impossible_layout_is_refused_with_its_rule(model, values, rule):
 
 def test_where_no_single_change_fits_several_are_named_that_do():
     case = case_of("llama-3-70b", device="a100", framework="torchtitan")
-    assert shortfall(case).endswith("these together do: recompute full, 16 nodes.")
-    lean = [case.changed(recompute="full", nodes=nodes) for nodes in (8, 16)]
+    assert "these together do: recompute full and 8 nodes (" in shortfall(case)
+    lean = [case.changed(recompute="full", nodes=nodes) for nodes in (4, 8)]
     assert [case.fits(case.job()) for case in lean] == [False, True]
 
 

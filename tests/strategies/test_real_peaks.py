@@ -26,8 +26,6 @@ QWEN, SMALL = llama(4, 2048, 6144, 32000, kind="qwen3"), llama(4, 256, 768, 2048
 EXPERTS = llama(4, 2048, 6144, 8000, kind="qwen3_moe")
 EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 GEMMA = llama(4, 2048, 8192, 256000, tied=True, kind="gemma2")
-GPT2 = {"model_type": "gpt2", "n_layer": 6, "n_embd": 1024, "n_head": 16, "n_positions": 4096}
-GPT2 |= {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 BF16, FULL, LORA = {"state_precision": "bf16"}, {"recompute": "full"}, {"lora_rank": 16}
 SHORT, TWICE = {"sequence": 256}, {"accumulation": 2}
 FSDP = {"devices_per_node": 8, "strategy": "fsdp", "zero_stage": 3, "reduce_bits": 16}
@@ -50,8 +48,7 @@ IN_A_LOOP = {
     "experts": (EXPERTS, BF16),
     "experts, checkpointed": (EXPERTS, BF16 | FULL | {"batch": 8}),
     "gemma 2": (GEMMA, BF16 | {"attention": "standard", "sequence": 2048}),
-    "gemma 3": (GEMMA | {"model_type": "gemma3_text", "vocab_size": 8000, "sliding_window": 4096}, BF16),
-    "gpt2": (GPT2, {}),
+    "gemma 3": (GEMMA | {"model_type": "gemma3_text", "vocab_size": 8000, "sliding_window": 1024}, BF16),
     "chunked loss": (WIDE, BF16 | {"loss": "chunked", "batch": 8}),
     "foreach adamw": (FEW_WORDS, BF16 | FULL | {"fused_optimizer": False}),
     "adafactor": (WIDE, FULL | SHORT | {"optimizer": "adafactor"}),

@@ -14,6 +14,7 @@ STRATEGIES = {"plain": {}, "ddp": {}} | {
 
 def estimate(model, strategy, nodes):
     settings = {"devices_per_node": 1, "batch": 2, **STRATEGIES[strategy]}
+    settings |= {"framework": "pytorch", "sequence": 64} if model == "gpt-7b" else {}
     return traincast.predict(model, "dgx1-v100", 1 if strategy == "plain" else nodes, settings)["memory_bytes"][0]
 
 
@@ -27,10 +28,10 @@ def test_the_estimate_is_within_a_tenth_of_what_torch_holds(mpirun, tmp_path):
     assert {job: estimate(*job.split(), 2) for job in jobs} == pytest.approx(held, rel=0.10)
 
 
-# The weights' bytes (torchvision's and GPT-3's counts), and the optimiser's states.
+# The weights' bytes (torchvision's and GPT-3's counts), and the optimiser's states with the update's copy of one.
 @pytest.mark.parametrize(
     ("model", "weights", "states"),
-    [("resnet50", 4 * 25_557_032, 1), ("vgg16", 4 * 138_357_544, 1)],
+    [("resnet50", 4 * 25_557_032, 1), ("vgg16", 4 * 138_357_544, 1), ("gpt-7b", 4 * 6658e6, 3)],
 )
 def test_each_zero_stage_holds_less_unless_a_few_layers_are_the_whole_model(model, weights, states):
     ddp, zero1, zero2, zero3 = (estimate(model, name, 16) for name in ("ddp", "zero1", "zero2", "zero3"))

@@ -24,7 +24,7 @@ def test_known_models_have_their_published_parameter_counts(name, parameters, te
     ("name", "billions"), [("mpt-350m", 0.35), ("gpt-1.3b", 1.3), ("gpt-7b", 7), ("gpt-175b", 175)]
 )
 def test_a_named_size_is_about_its_name(name, billions):
-    assert load_workload(name).gradient_bytes / 4e9 == pytest.approx(billions, rel=0.06)
+    assert load_workload(name, precision="fp32").gradient_bytes / 4e9 == pytest.approx(billions, rel=0.06)
 
 
 def test_gradients_come_last_layer_first_and_the_shared_embedding_last():

@@ -30,6 +30,7 @@ class Framework:
     plain_modules: bool = False
     repeats_keys: bool = False  # for each query head, before PyTorch's attention; otherwise only under a mask
     root_unit: bool = False  # FSDP gathers the embedding and the head together, and keeps them through a pass
+    widens_frozen: bool = False  # frozen weights are stored in fp32 too, and gathered in 16 bits
     caches_fp8: bool = False  # Transformer Engine keeps each weight and its transpose in fp8, beside the 16-bit one
     tuned: bool = False  # the GPU's clocks and kernels are set for the model
     fused_accumulation: bool = False  # the product for a weight's gradient adds straight into the stored gradient
@@ -131,6 +132,7 @@ _EARLY_TORCHTITAN = Framework(  # before its release 0.4
     stops_recomputing=True,
     overlaps_backward=False,
     selective="operators",
+    widens_frozen=True,
     defaults={"strategy": "fsdp", "reduce_precision": "stored", "gather_each_pass": True},
 )
 _LLM_FOUNDRY = Framework(
@@ -155,6 +157,7 @@ FRAMEWORKS: dict[str, Framework] = {
     "torchtitan": replace(
         _EARLY_TORCHTITAN,
         selective="pointwise",
+        widens_frozen=False,
         repeats_keys=False,
         defaults={**_EARLY_TORCHTITAN.defaults, "loss": "chunked", "fused_kernels": True, "cuda_graphs": True},
         before=(2027, _EARLY_TORCHTITAN),

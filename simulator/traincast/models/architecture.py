@@ -323,6 +323,7 @@ class Architecture:
     norm: Literal["layer", "rms"] = "rms"
     dropout: bool = False
     patch: int = 0  # a ViT's, in pixels a side
+    wide_norms: bool = False  # an RMS norm applies its weight in fp32, before it narrows the result
     capped_logits: bool = False  # they go through a tanh
     next_sentence: bool = True  # a BERT's pre-training has this second head
     classifier: Classifier | None = None

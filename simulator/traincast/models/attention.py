@@ -58,14 +58,14 @@ def _core(modules: Modules, tape: Tape, name: str, own: Attention, heads: int, k
         heads, kv_heads = heads // config.cp, max(1, kv_heads // config.cp)
         keys_and_values = row * config.cp * kv_heads * (head_dim + value_dim)
     steps = 1 if by_heads else config.cp
-    if _repeats_keys(modules) and kv_heads < heads:
+    if _repeats_keys(modules, own) and kv_heads < heads:
         repeated = keys_and_values * heads // kv_heads
         modules.pointwise(tape, f"{name} repeat", keys_and_values + repeated, keys_and_values + repeated)
         tape.saved_bytes += repeated - keys_and_values
     if config.attention != "standard":
         forward, backward = _flash(modules, name, own, heads, kv_heads, steps)
         scores = modules.batch * modules.sequence // steps * heads * FP32
-        if _is_masked(modules):
+        if _is_masked(modules, own):
             scores += row * modules.sequence
         if modules.casts_adapters:  # the kernel saves its output, and the adapter a copy
             tape.saved_bytes += outputs
@@ -83,24 +83,25 @@ def _core(modules: Modules, tape: Tape, name: str, own: Attention, heads: int, k
     tape.product_bytes += outputs
 
 
-def _is_masked(modules: Modules) -> bool:
-    """PyTorch's own attention takes padding as a mask, with a kernel that skips no scores. The others skip it."""
-    config = modules.config
-    return bool(config.padding) and config.attention == "flash" and modules.framework.plain_modules
+def _is_masked(modules: Modules, own: Attention) -> bool:
+    """PyTorch's own attention takes padding or a window as a mask, with a kernel that then skips no scores."""
+    config, framework = modules.config, modules.framework
+    needs_mask = bool(config.padding) or 0 < own.window < modules.sequence
+    return needs_mask and config.attention == "flash" and (framework.general or framework.deepspeed)
 
 
-def _repeats_keys(modules: Modules) -> bool:
+def _repeats_keys(modules: Modules, own: Attention) -> bool:
     """Tell whether keys and values are copied for each of their query heads."""
     framework, kernel = modules.framework, modules.config.attention
     if kernel == "standard":
         return framework.plain_modules
-    return kernel == "flash" and (framework.repeats_keys or _is_masked(modules))
+    return kernel == "flash" and (framework.repeats_keys or _is_masked(modules, own))
 
 
 def _attended_share(modules: Modules, own: Attention, *, causal: bool) -> float:
     """Return the scores that a kernel computes, over those of whole sequences with no window."""
     config, sequence = modules.config, modules.sequence
-    if _is_masked(modules):
+    if _is_masked(modules, own):
         return 2.0 if causal else 1.0
     document = min(config.document_length or sequence, max(1, round(sequence * (1 - config.padding))))
     return (1 - config.padding) * own.attended_keys(document, causal=causal) / (sequence / 2 if causal else sequence)
@@ -142,4 +143,5 @@ def _standard(modules: Modules, name: str, own: Attention, heads: int) -> tuple[
     backward: list[Op | Item] = [product("score gradient", length, value_dim, length)]
     backward += [product("value gradient", length, length, value_dim), *between(softmax[1])]
     backward += [product(f"{part} gradient", length, length, head_dim) for part in ("query", "key")]
-    return forward, backward, scores * (size + FP32 * in_fp32 + (size + 1) * modules.dropout)
+    saved = size + FP32 * in_fp32 + size * own.capped + (size + 1) * modules.dropout
+    return forward, backward, scores * saved

@@ -110,6 +110,7 @@ def _model(keys: Keys, layers: Sequence[Layer], **own: Any) -> Architecture:
         ),
         "vocabulary": keys.size("vocab_size", "vocabulary", own.get("vocabulary")),
         "tied_embeddings": keys.flag("tie_word_embeddings"),
+        "wide_norms": keys.kind.startswith("gemma"),
         "capped_logits": bool(keys.get("final_logit_softcapping")),
         "omitted": ("multi-token prediction",) if any(map(keys.given.get, _FURTHER_TOKENS)) else (),
     }

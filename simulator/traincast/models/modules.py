@@ -267,7 +267,8 @@ class Modules:
             forward, backward, saved, kernels = 2 * size + cast, 5 * size + cast, size, FUSED_KERNELS
         else:
             forward, backward = 4 * self.size + 7 * FP32, 7 * self.size + 14 * FP32
-            saved, kernels = FP32 + (size if trained else 0), RMS_NORM_KERNELS
+            normalised = FP32 if self.model.wide_norms else size
+            saved, kernels = FP32 + (normalised if trained else 0), RMS_NORM_KERNELS
         gradient = self.ops.stream(name, elements * backward, kind="norm", kernels=kernels[1])
         tape.add(
             [self.ops.stream(name, elements * forward, kind="norm", kernels=kernels[0])],

@@ -58,7 +58,7 @@ def shortfall(case: Case) -> str:
     if found := remedies(case)[:MAX_REMEDIES]:
         lines.append(f"It would fit with {_listed(found)}.")
     elif together := _together(case, job):
-        lines.append(f"No single change makes it fit, but these together do: {together}.")
+        lines.append(f"No single change makes it fit, but these together do: {_listed(together)}.")
     else:
         lines.append("No single change makes it fit; combine more GPUs, sharding, tp, pp and recompute.")
     if other := _fitting(case, _other_training(case)):
@@ -131,20 +131,25 @@ def _fitting(case: Case, ladders: list[Ladder]) -> list[Remedy]:
     return sorted(found, key=lambda remedy: -remedy.speed)
 
 
-def _together(case: Case, job: Job) -> Remedy | None:
-    """Add the leanest form of one thing after another until the job fits, and then take back what it does not need."""
+def _together(case: Case, job: Job) -> list[Remedy]:
+    """Make everything as lean as it can be; if that is not enough, offload or take more nodes."""
     steps: list[Change] = []
     for ladder in _leaner(case, job):
         allowed = [change for change in ladder if _job_with(case, _merged([*steps, change]))]
         steps += allowed[:1] if allowed and "loss" in allowed[0] else allowed[-1:]
     on_gpus = [step for step in steps if "offload" not in step]
-    for trial in (on_gpus, steps, *([*on_gpus, more] for more in _more_nodes(case))):
-        if _fits(case, _merged(trial)):
-            for step in trial[::-1]:
-                fewer = [one for one in trial if one is not step]
-                trial = fewer if _fits(case, _merged(fewer)) else trial
-            return _priced(case, _merged(trial))
-    return None
+    if _fits(case, _merged(on_gpus)):
+        return _fitting(case, [[_needed(case, on_gpus)]])
+    more = next((one for one in _more_nodes(case) if _fits(case, _merged([*on_gpus, one]))), None)
+    return _fitting(case, [[_needed(case, trial)] for trial in (steps, [*on_gpus, more or {}])])
+
+
+def _needed(case: Case, steps: list[Change]) -> Change:
+    """Take back each change that the job would fit without, the costliest first."""
+    for step in steps[::-1]:
+        fewer = [one for one in steps if one is not step]
+        steps = fewer if _fits(case, _merged(fewer)) else steps
+    return _merged(steps)
 
 
 def _merged(changes: list[Change]) -> Change:

@@ -178,7 +178,7 @@ def _weight_copies(job: Job, chunk: Chunk) -> float:
     config = job.config
     if job.workload.precision == "fp8" and config.trainer.caches_fp8:  # two copies in 8 bits
         return sum(block.parameter_bytes + block.frozen_bytes for block in chunk.blocks if block.is_layer)
-    is_widened = config.trainer.weights == "sharded" and config.state_precision == "fp32"  # frozen ones are fp32 too
+    is_widened = config.trainer.widens_frozen and config.state_precision == "fp32"
     return chunk.frozen_bytes if is_widened and not config.frozen_precision else 0.0
 
 
