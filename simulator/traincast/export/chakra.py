@@ -36,6 +36,8 @@ def check(job: Job) -> None:
     """Raise InputError if the job cannot be written."""
     if job.config.offload != "none":
         raise InputError("offload: Chakra has no node for a copy to the host")
+    if len(job.parts) > 1 or job.config.sync_every:
+        raise InputError("export: a job on several node groups, or under local-sgd, cannot be written as one step")
     if not strategy_of(job).uses_collectives:
         raise InputError(f"export: {job.config.strategy} has no collectives to write; use ddp, horovod or fsdp")
     if job.ranks > MAX_RANKS:

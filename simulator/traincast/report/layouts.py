@@ -113,7 +113,8 @@ def _alternatives(plan: LayoutPlan) -> tuple[list[str], list[str]]:
 
 
 def hints(plan: LayoutPlan) -> list[str]:
-    return [_hint(one, plan.finalists[0]) for one in plan.nearby]
+    named = {one.request.case.settings.nodes for one in plan.alternatives if one.subcluster}
+    return [_hint(one, plan.finalists[0]) for one in plan.nearby if one.row["nodes"] not in named]
 
 
 def _hint(other: Finalist, best: Finalist) -> str:

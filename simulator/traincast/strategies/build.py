@@ -76,14 +76,18 @@ def strategy_of(job: Job) -> Strategy:
 
 def host_memory_of(job: Job) -> float:
     """Return the bytes that offloading keeps in the fullest host's memory."""
+    if job.parts:
+        return max(map(host_memory_of, job.parts))
     if not isinstance(strategy := strategy_of(job), Offloading):
         return 0.0
-    return max(map(strategy.host_bytes, range(job.pipeline.stages))) * job.allocation.per_node
+    return max(map(strategy.host_bytes, job.stages)) * (job.span or job.allocation).per_node
 
 
 def host_shortfall(job: Job) -> float:
     """Return the bytes by which a host's memory is too small; zero where its size is not known."""
-    installed = job.allocation.cluster.topology.node.host_memory
+    if job.parts:
+        return max(map(host_shortfall, job.parts))
+    installed = (job.span.group.kind if job.span else job.allocation.cluster.topology).node.host_memory
     return max(0.0, host_memory_of(job) - installed) if installed else 0.0
 
 

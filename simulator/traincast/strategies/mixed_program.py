@@ -9,6 +9,8 @@ from traincast.strategies.mixed import pace_s
 
 
 def joined_program(job: Job, build: Callable[[Job], Program]) -> Program:
+    if len(job.parts) == 1:
+        return build(job.parts[0])
     # Copies are built, since their tasks are changed here and a job's program is kept.
     programs = {part: build(replace(part)) for part in job.parts}
     slowest = max(job.parts, key=pace_s)

@@ -71,7 +71,9 @@ def check_possible(job: Job, device: Device | None, measured_s: float, least_wor
     workload, program = job.workload, build_program(job)
     limits = {}
     if device and not job.guessed & {"model", "device"}:
-        arithmetic_s = least_arithmetic_s(workload.ops, device, workload.precision)
+        gpus = [(part.own_ranks / job.ranks, part.device or device) for part in job.parts or (job,)]
+        times = [(share, least_arithmetic_s(workload.ops, gpu, workload.precision)) for share, gpu in gpus]
+        arithmetic_s = 1 / sum(share / max(seconds, 1e-12) for share, seconds in times)  # were the work shared by speed
         passes = job.pipeline.microbatches / job.pipeline.stages
         limits[f"{device.name}'s peak in {workload.precision}"] = least_work * arithmetic_s * passes
     if not job.guessed & {"model", "network", "strategy"}:

@@ -46,10 +46,11 @@ def script(
         exports["NCCL_ALGO"] = f"{'allgather' if config.algorithm == 'pat' else 'allreduce'}:{config.algorithm}"
     if config.protocol != "auto":
         exports["NCCL_PROTO"] = config.protocol.upper()
+    gpus = f"{job.ranks:,} GPUs in all" if job.allocation.uneven else counted(job.allocation.per_node, "GPU")
     where = "Run it once on each node, with MASTER_ADDR and NODE_RANK set; srun sets the rank. " if nodes > 1 else ""
     lines = [
         "#!/usr/bin/env bash",
-        comment(f"{job.workload.name} on {counted(nodes, 'node')} of {counted(job.allocation.per_node, 'GPU')}."),
+        comment(f"{job.workload.name} on {counted(nodes, 'node')} of {gpus}."),
         comment(f"{where}Arguments are passed on."),
         *map(comment, about),
         "set -euo pipefail",
@@ -65,8 +66,9 @@ def script(
 
 
 def torchrun(job: Job) -> list[str]:
+    per_node = "gpu" if job.allocation.uneven else job.allocation.per_node
     return [
-        f"torchrun --nnodes {len(job.allocation.nodes)} --nproc-per-node {job.allocation.per_node}",
+        f"torchrun --nnodes {len(job.allocation.nodes)} --nproc-per-node {per_node}",
         '--node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT"',
     ]
 
