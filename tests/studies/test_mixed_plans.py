@@ -29,8 +29,9 @@ OLD_FIRST = [{"count": 1, "extends": "dgx-a100"}, {"count": 1}]
         ("dgx-h100", {"nodes": 2, "node_groups": OLD_FIRST}),
         ("dgx-h100", {"nodes": 2, "node_groups": OLD_FIRST, "balance_work": True}),
         (str(FILES / "two_sites.yaml"), {"nodes": 8, "global_batch": 8, "batch": 1}),
+        (str(FILES / "two_sites.yaml"), {"nodes": 8, "batch": 1, "strategy": "local-sgd"}),
     ],
-    ids=["even", "balanced", "sites"],
+    ids=["even", "balanced", "sites", "local-sgd"],
 )
 def test_the_search_finds_what_brute_force_does(topology, keys):
     case = case_of((MODEL,), topology_document(topology), Document(SMALL | {"recompute": "none"} | keys, "test"))

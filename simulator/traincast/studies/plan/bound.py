@@ -28,6 +28,7 @@ from traincast.strategies.offload import update_rate
 from traincast.strategies.schedules.schedule import Pipeline
 from traincast.strategies.schedules.table import SCHEDULES
 from traincast.studies.plan.sketch import Sketch, alone_s
+from traincast.studies.plan.stand_in import stand_in
 from traincast.studies.sweeps.choices import Choices, with_choices
 from traincast.units import GIB
 
@@ -105,14 +106,15 @@ class Bounds:
     """For the layouts of one case. Methods raise InputError if the model or the GPUs cannot be split so."""
 
     def __init__(self, case: Case, scales: ScaleFactors) -> None:
-        self.case, self.scales = case, scales
+        self.stand_in = stand_in(case, scales)
+        self.case, self.scales = self.stand_in.case, self.stand_in.scales
         self._sketches: dict[Hashable, Sketch] = {}
         self._outlines: dict[Hashable, Outline] = {}
         self._sharings: dict[Hashable, Sharing] = {}
-        self._sends: dict[int, Floats] = {}
+        self._sends: dict[Hashable, Floats] = {}
         # FSDP casts no weights, so it takes the least time and activations.
         shards = case.architecture and "strategy" not in case.settings.stated
-        self._unpiped = case.changed(**_NO_PIPELINE, **({"strategy": "fsdp"} if shards else {}))
+        self._unpiped = self.case.changed(**_NO_PIPELINE, **({"strategy": "fsdp"} if shards else {}))
 
     def sketch(self, choices: Choices, batch: int | None, recompute: str = "none") -> Sketch:
         if (key := (batch, recompute, *map(choices.get, _SKETCHED))) not in self._sketches:
@@ -124,24 +126,29 @@ class Bounds:
     def outline(self, trial: Trial, recompute: str = "none") -> Outline:
         sketch, split = self.sketch(trial.choices, trial.sketched, recompute), trial.split
         if (key := (sketch, split.pp, split.accumulation, trial.is_cut, *trial.chosen(_CUT))) not in self._outlines:
-            if split.pp == 1 or not trial.is_cut:
+            if split.pp == 1 or not trial.is_cut or self.stand_in.balanced:
                 self._outlines[key] = _even_outline(sketch, split)
             else:
                 config = self.case.changed(
                     **{key: trial.choices[key] for key in _OUTLINED if key in trial.choices}
                 ).config
-                self._outlines[key] = _outline(sketch, config, self._send_s(sketch, config))
+                self._outlines[key] = _outline(
+                    sketch, config, self._send_s(sketch, config), self.stand_in.of_stages(config.pp)
+                )
         return self._outlines[key]
 
     def _send_s(self, sketch: Sketch, config: JobConfig) -> Floats:
         """Return the time for a byte from each stage to the next."""
-        if config.pp not in self._sends:
-            job = Job(sketch.workload, config, sketch.job.allocation)
+        job = Job(sketch.workload, config, sketch.job.allocation)
+        if len(job.allocation.site_edges) > 2:
+            sent = sketch.workload.blocks[0].output_bytes * (config.batch or sketch.batch) / sketch.batch
+            job = placement(job, sent, sketch.gradient_ratio * float(sketch.bytes[:, 0].sum()))
+        if (key := (config.pp, job.allocation)) not in self._sends:
             pairs = (job.between_stages(at, (at + 1) % config.pp) for at in range(config.pp))
             busy = (pair.collective("send-receive", GIB).link_seconds() for pair in pairs)
             slowest = [max(one[kind] / self.scales.bandwidth(kind) for kind in one) if one else 0.0 for one in busy]
-            self._sends[config.pp] = np.array(slowest) / GIB
-        return self._sends[config.pp]
+            self._sends[key] = np.array(slowest) / GIB
+        return self._sends[key]
 
     def sharing(self, trial: Trial) -> Sharing:
         if (key := trial.chosen(_SHARED)) not in self._sharings:
@@ -163,9 +170,9 @@ class Bounds:
         sketch, passes = mix[0][0].sketch, split.accumulation
         batch = split.batch or sketch.batch
         scale = 1.0 if batch == sketch.batch else TILING * batch / sketch.batch
+        if self.stand_in.balanced or (split.pp > 1 and not trial.is_cut):
+            scale *= self.stand_in.shared_out
         step_s = scale * sum(outline.step_s * part for outline, part in mix)
-        if split.pp > 1 and len(sketch.job.allocation.site_edges) > 2:
-            step_s = max(step_s, _between_sites_s(sketch, trial, batch) / self.scales.network)
         if with_traffic and split.pp > 1:
             sharing, (share, forward_s, backward_s) = self.sharing(trial), mix[-1][0].first
             step_s += max(0.0, sharing.gather_s * share * split.pp - scale * forward_s)
@@ -175,7 +182,9 @@ class Bounds:
             forward_s, backward_s = (scale * sum(one.sketch.both_s[at] * part for one, part in mix) for at in (0, 1))
             step_s = max(step_s, _with_traffic_s(forward_s, backward_s, passes, self.sharing(trial), sketch.busy_share))
         if with_traffic:
-            step_s += _update_s(sketch, self.sharing(trial), trial.value("offload")) / split.pp
+            step_s += (
+                self.stand_in.shared_out * _update_s(sketch, self.sharing(trial), trial.value("offload")) / split.pp
+            )
         return step_s * split.pp / (sketch.job.mesh.dp * passes * batch)
 
     def memory(self, trial: Trial) -> float:
@@ -203,14 +212,6 @@ def _update_s(sketch: Sketch, sharing: Sharing, offload: str) -> float:
         return 0.0
     traffic = sketch.bytes[:, 0].sum() * sharing.share * (2 * sketch.optimizer_ratio + 2 + sketch.gradient_ratio)
     return float(traffic) * sketch.scales.compute / update_rate(sketch.job.allocation)
-
-
-def _between_sites_s(sketch: Sketch, trial: Trial, batch: int) -> float:
-    """Return how long a pipeline's sends keep the link between sites busy, if it is they that cross it."""
-    config = trial.split.changed(**{key: trial.value(key) for key in _CUT})
-    sent = sketch.workload.blocks[0].output_bytes * batch / sketch.batch
-    gradients = sketch.gradient_ratio * float(sketch.bytes[:, 0].sum())
-    return placement(Job(sketch.workload, config, sketch.job.allocation), sent, gradients)[1]
 
 
 def _with_traffic_s(forward_s: float, backward_s: float, passes: int, sharing: Sharing, busy_share: float) -> float:
@@ -242,12 +243,13 @@ def _even_outline(sketch: Sketch, split: JobConfig) -> Outline:
     return Outline(sketch, step_s, (_Stage(trained, frozen, saved, 0.0),))
 
 
-def _outline(sketch: Sketch, config: JobConfig, byte_s: Floats) -> Outline:
+def _outline(sketch: Sketch, config: JobConfig, byte_s: Floats, paces: Floats) -> Outline:
     stages, virtual, microbatches = pipeline = Pipeline(config.pp, config.virtual_stages, config.accumulation)
     schedule = SCHEDULES[config.schedule]
     owners = np.array([schedule.stage_of(chunk, stages) for chunk in range(stages * virtual)])
     firsts = [0, *cuts_among(sketch.workload.name, sketch.is_layer, sketch.kernel_s.sum(axis=1), len(owners), config)]
     passes = np.maximum(np.add.reduceat(sketch.device_s, firsts), np.add.reduceat(sketch.host_s, firsts))
+    passes *= paces[owners, None]
     first_s, around = passes[0].tolist(), passes[: stages - 1].copy()
     neighbours = np.where(abs(np.diff(owners)) == 1, np.minimum(owners[1:], owners[:-1]), stages - 1)
     sends_s = byte_s[neighbours] * (np.diff(owners) != 0) * sketch.workload.blocks[0].output_bytes

@@ -25,7 +25,6 @@ from traincast.strategies.build import build_program, memory_of
 from traincast.studies.decision.what_if import speed_of
 from traincast.studies.plan.bound import TILING, Bounds, Trial
 from traincast.studies.plan.space import AXES, Space
-from traincast.studies.plan.stand_in import stand_in
 from traincast.studies.sweeps.choices import Choices, with_choices
 
 FITTED_FINALISTS = 5  # at least so many are predicted in full, since a fit moves each layout by its own amount
@@ -144,8 +143,8 @@ class _Search:
     """Each step of expanding a branch is a method, which pushes the next."""
 
     def __init__(self, space: Space, scales: ScaleFactors, top: int, limit_s: float) -> None:
-        plain, scales, self.capacity = stand_in(space.case, scales)
-        self.space, self.top, self.bounds, self.order = space, top, Bounds(plain, scales), count()
+        self.space, self.top, self.bounds, self.order = space, top, Bounds(space.case, scales), count()
+        self.capacity = self.bounds.stand_in.capacity
         self.queue: list[_Branch] = []
         self.best: dict[Hashable, tuple[float, str, Choices]] = {}  # of each family
         self.refusals: Counter[str] = Counter()
@@ -195,7 +194,7 @@ class _Search:
         case = self.space.case
         batches = [int(split.get("batch") or with_choices(case, split).config.batch or 0) for split in splits]
         sketch = self.bounds.sketch(splits[0], max(batches) or None)
-        least_s = sketch.pass_s / (sketch.batch * sketch.job.mesh.dp)
+        least_s = self.bounds.stand_in.shared_out * sketch.pass_s / (sketch.batch * sketch.job.mesh.dp)
         for split, batch in zip(splits, batches, strict=True):
             bound_s = least_s * (1 if batch == max(batches) else TILING)
             self._push(bound_s, split, partial(self._add_split, split, max(batches) or None))
