@@ -37,5 +37,13 @@ def placement(job: Job, activation_bytes: float, gradient_bytes: float) -> Job:
     return job
 
 
+def least_crossing_s(job: Job, gradient_bytes: float) -> float:
+    """Return the least time for which all stages' gradients fill the links between sites: half of an all-reduce's."""
+    size = gradient_bytes / job.pipeline.stages
+    reduce = job.communicator(job.mesh.stride("dp")).collective("all-reduce", size)
+    loads = (bundle.load for phase in reduce.phases for bundle in phase.bundles)
+    return max((size / load.limits["fabric"] / 2 for load in loads if load.longest_delay_s), default=0.0)
+
+
 def _far_s(transfer: Transfer) -> float:
     return transfer.link_seconds().get("fabric", 0.0) if transfer.longest_delay_s else 0.0

@@ -19,7 +19,7 @@ from traincast.devices.op import Operation
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.network.traffic import Floats
 from traincast.predict.case import Case
-from traincast.strategies.across_sites import placement
+from traincast.strategies.across_sites import least_crossing_s, placement
 from traincast.strategies.chunks import cuts_among
 from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import passes_of
@@ -139,10 +139,7 @@ class Bounds:
 
     def _send_s(self, sketch: Sketch, config: JobConfig) -> Floats:
         """Return the time for a byte from each stage to the next."""
-        job = Job(sketch.workload, config, sketch.job.allocation)
-        if len(job.allocation.site_edges) > 2:
-            sent = sketch.workload.blocks[0].output_bytes * (config.batch or sketch.batch) / sketch.batch
-            job = placement(job, sent, sketch.gradient_ratio * float(sketch.bytes[:, 0].sum()))
+        job = _placed(sketch, config)
         if (key := (config.pp, job.allocation)) not in self._sends:
             pairs = (job.between_stages(at, (at + 1) % config.pp) for at in range(config.pp))
             busy = (pair.collective("send-receive", GIB).link_seconds() for pair in pairs)
@@ -178,6 +175,10 @@ class Bounds:
             step_s += max(0.0, sharing.gather_s * share * split.pp - scale * forward_s)
             step_s += max(0.0, sharing.reduce_s * share * split.pp - scale * backward_s)
             step_s = max(step_s, sharing.gather_s + sharing.reduce_s)  # the fullest stage has at least the mean
+            if len(sketch.job.allocation.site_edges) > 2:
+                job = _placed(sketch, with_choices(self.case, trial.choices).config)
+                sent = sum(count * sum(unit.reduced_bytes(job.config).values()) for unit, count in sketch.units)
+                step_s = max(step_s, least_crossing_s(job, sent) / self.scales.network)
         elif with_traffic:
             forward_s, backward_s = (scale * sum(one.sketch.both_s[at] * part for one, part in mix) for at in (0, 1))
             step_s = max(step_s, _with_traffic_s(forward_s, backward_s, passes, self.sharing(trial), sketch.busy_share))
@@ -212,6 +213,14 @@ def _update_s(sketch: Sketch, sharing: Sharing, offload: str) -> float:
         return 0.0
     traffic = sketch.bytes[:, 0].sum() * sharing.share * (2 * sketch.optimizer_ratio + 2 + sketch.gradient_ratio)
     return float(traffic) * sketch.scales.compute / update_rate(sketch.job.allocation)
+
+
+def _placed(sketch: Sketch, config: JobConfig) -> Job:
+    job = Job(sketch.workload, config, sketch.job.allocation)
+    if config.pp == 1 or len(job.allocation.site_edges) == 2:
+        return job
+    sent = sketch.workload.blocks[0].output_bytes * (config.batch or sketch.batch) / sketch.batch
+    return placement(job, sent, sketch.gradient_ratio * float(sketch.bytes[:, 0].sum()))
 
 
 def _with_traffic_s(forward_s: float, backward_s: float, passes: int, sharing: Sharing, busy_share: float) -> float:
