@@ -11,11 +11,15 @@ QUIET_S = 1.0
 T = TypeVar("T")
 
 _shown = threading.Lock()  # only the outermost of nested bars is shown
+watchers: list[Callable[[str, int], None]] = []  # the last is told of finished items, in place of the terminal
 
 
 @contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yield a function that adds finished items. Without a `total`, the time is shown. Print only afterwards."""
+    if watchers:
+        yield lambda count: watchers[-1](description, count)
+        return
     if not sys.stderr.isatty() or not _shown.acquire(blocking=False):
         yield lambda count: None
         return

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 from traincast.errors import InputError, InputWarning
+from traincast.files.confined import reachable
 from traincast.units import MIB, format_bytes
 
 MAX_TEXT_BYTES = 64 * MIB
@@ -35,7 +36,7 @@ def is_yaml(name: object) -> bool:
 
 def path_from(folder: Path, name: str | Path) -> Path:
     """Return the path that a user means by `name`, from `folder`."""
-    return folder / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    return reachable(folder / os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

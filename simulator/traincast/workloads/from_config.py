@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from traincast.config.settings import Settings
 from traincast.errors import InputError
+from traincast.files.confined import is_confined
 from traincast.files.output import write_files
 from traincast.files.text import file_digest
 from traincast.models.dimensions import LIMITS
@@ -50,7 +51,8 @@ def recorded_step(model: Unmapped, given: Settings) -> FakeStep:
         raise InputError(f"recompute: {model.label} is recorded on fake tensors, which takes none or full")
     request = {"config": json.loads(model.keys), "sequence": given.sequence, "image_size": given.image_size}
     request |= {"recompute": given.recompute == "full", "lora_rank": given.lora_rank}
-    step = _step(model, json.dumps(request, sort_keys=True))
+    refusal = 'this page runs no model\'s code, but "traincast predict" records it on fake tensors'
+    step = refusal if is_confined() else _step(model, json.dumps(request, sort_keys=True))
     if isinstance(step, str):
         raise InputError(f"{model.path}: {model.reason}, which traincast has no list of layers for; {step}")
     return step

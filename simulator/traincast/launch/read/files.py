@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from traincast.errors import InputError
+from traincast.files.confined import reachable
 from traincast.files.document import read_document
 from traincast.files.text import read_text
 from traincast.launch.read.megatron import read_megatron
@@ -166,7 +167,8 @@ def parse_json(text: str, path: Path) -> Any:
 def _beside(name: str, path: Path) -> Path | None:
     """Return the file that `path` names: from its own folder, from the current one, or copied beside it."""
     with suppress(OSError, ValueError):
-        return next(filter(Path.is_file, (path.parent / name, Path(name), path.parent / Path(name).name)), None)
+        places = (path.parent / name, Path(name), path.parent / Path(name).name)
+        return next(filter(Path.is_file, map(reachable, places)), None)
     return None
 
 

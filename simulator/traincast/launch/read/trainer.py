@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from traincast.errors import InputError
+from traincast.files.confined import reachable
 from traincast.launch.read.options import GivenOptions, UsersJob
 from traincast.models.hugging_face import is_config
 from traincast.models.named import architecture_of
@@ -34,7 +35,7 @@ def _first_match(patterns: dict[str, str], word: str) -> str | None:
 
 def find_model(name: str, folder: Path) -> str | None:
     """Return the workload that a hub's name or a checkpoint's path stands for, if it is at hand or built in."""
-    for path in (folder / name, Path(name)) if name and len(name) < 250 and "\0" not in name else ():
+    for path in map(reachable, (folder / name, Path(name))) if name and len(name) < 250 and "\0" not in name else ():
         if is_config(path):
             return str(path.absolute())
     parts = re.split(r"/|--", name.replace(":", ""))[::-1]

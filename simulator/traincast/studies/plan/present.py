@@ -19,7 +19,7 @@ _LAYOUT = (
 _NOT_TUNED = {"ep_dispatch": ("all-gather", "all-to-all"), "loss": ("plain",)}  # a better one that the job has stays
 
 
-def _is_searched(key: str, value: object) -> bool:
+def is_searched(key: str, value: object) -> bool:
     is_layout = key in _LAYOUT or ABOUT[key].topic in ("Pipelines", "Data parallelism")
     return (is_layout and key != "reduce_bits") or value in _NOT_TUNED.get(key, ())
 
@@ -35,7 +35,7 @@ def read_present(document: Document, paths: Sequence[Path]) -> tuple[Document, A
     if "global_batch" not in data and "batch" in asked.read and "nodes" in data:
         data["global_batch"] = _case(asked, size).samples_per_step
         data.pop("accumulation", None)
-    kept = {key: one for key, one in data.items() if key not in asked.read or not _is_searched(key, one)}
+    kept = {key: one for key, one in data.items() if key not in asked.read or not is_searched(key, one)}
     return replace(asked.values, data=kept), asked
 
 

@@ -1,0 +1,1 @@
+"""`traincast serve`: a live page that shows what the commands compute."""
