@@ -30,6 +30,7 @@ from traincast.runs.table_runs import read_runs, run_of
 from traincast.runs.validation import PROTOCOLS, source_of, trials
 from traincast.strategies.build import build_program
 from traincast.strategies.timeline import timeline_of
+from traincast.units import GIB
 from traincast.workloads.transformer import transformer_workload
 
 # What was expected of each figure before any run, and the standard deviation of its logarithm.
@@ -51,6 +52,15 @@ RUNS_WORTH = 4  # a source's runs count as this many independent ones
 FITTED_ROWS = 16  # of each source
 LEAST_LAYOUTS = 4  # of one job, to choose among
 COVERAGE = 0.8
+# The README's kinds of job. A row is of the first whose column it fills.
+JOB_TYPES = {
+    "transformer": {"": "Tuned pre-training, in any layout"},
+    "everyday": {
+        "experts": "Experts, untuned",
+        "lora_rank": "LoRA and QLoRA",
+        "": "Other everyday training and fine-tuning",
+    },
+}
 KINDS = {"transformer": "transformers", "everyday": "everyday"}  # of protocol, and its table in the manual
 
 
@@ -147,6 +157,9 @@ def predicted(source, figures):
             reach = np.log(measured / rate) / np.log((high if measured > rate else low) / rate) if rate else np.inf
             job = " ".join(map(row.text, ("series", "gpus", "global_batch")))
             figures = {"rate": rate, "measured": measured, "error": abs(measured / rate - 1) if rate else 1.0}
+            if protocol == "cold" and trial.estimate and row.text("memory_kind") == "allocated":
+                figures["memory"] = abs(trial.estimate.memory_bytes / GIB / row.number("peak_memory_gib") - 1)
+            figures["type"] = next(name for column, name in JOB_TYPES[kind].items() if not column or row.text(column))
             found.append({"kind": kind, "source": source, "protocol": protocol, "job": job, "reach": reach} | figures)
     return pd.DataFrame(found)
 
@@ -158,15 +171,39 @@ def widening(runs):
     return runs["reach"][held >= COVERAGE].iloc[0]
 
 
-def scores(runs, source):
-    """Return a source's median error and coverage under each protocol, and the loss by picking the predicted best."""
-    figures, own = [], runs[runs["source"] == source]
-    for protocol in ("cold", "one-run"):
-        others, some = (part[part["protocol"] == protocol] for part in (runs.drop(own.index), own))
-        figures += [some["error"].median(), (some["reach"] <= widening(others)).mean()]
-    jobs = [one for _, one in own[own["protocol"] == "cold"].groupby("job") if len(one) >= LEAST_LAYOUTS]
+def with_coverage(held):
+    """Add whether each run is inside its interval, as the other sources of its table would widen that."""
+    inside = []
+    for (kind, protocol), runs in held.groupby(["kind", "protocol"]):
+        print(f"Widening that all {kind} sources would ask of the shipped {protocol} intervals: {widening(runs):.2f}")
+        inside += [own["reach"] <= widening(runs.drop(own.index)) for _, own in runs.groupby("source")]
+    return held.assign(inside=pd.concat(inside))
+
+
+def scores(runs):
+    """Return one source's figures, under the headings of the manual's tables."""
+    cold, warm = (runs[runs["protocol"] == protocol] for protocol in ("cold", "one-run"))
+    jobs = [one for _, one in cold.groupby("job") if len(one) >= LEAST_LAYOUTS]
     losses = [one["measured"].max() / one["measured"][one["rate"].idxmax()] - 1 for one in jobs]
-    return [*figures, np.mean(losses) if losses else np.nan]
+    return {
+        "Step, nothing measured": cold["error"].median(),
+        "Inside its interval": cold["inside"].mean(),
+        "After one run": warm["error"].median(),
+        "Inside": warm["inside"].mean(),
+        "Allocated memory": cold["memory"].dropna().median(),
+        "Loss by our choice": np.mean(losses) if losses else np.nan,
+    }
+
+
+def by_source(runs):
+    return pd.DataFrame({source: scores(own) for source, own in runs.groupby("source", sort=False)}).T
+
+
+def cells(table, heading, digits):
+    def shown(column, share):
+        return "" if np.isnan(share) else f"{share:.{0 if column.startswith('Inside') else digits}%}"
+
+    return [[heading, *table], *([name, *map(shown, table, figures)] for name, figures in table.iterrows())]
 
 
 def leave_out(runs, kinds, write):
@@ -174,16 +211,14 @@ def leave_out(runs, kinds, write):
     with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
         figures = [fitted(runs[runs["source"] != source]) for source in names]
         held = pd.concat(pool.map(predicted, names, figures), ignore_index=True)
+    held = with_coverage(held)
     for kind, own in held.groupby("kind"):
-        wanted = {protocol: round(widening(some), 2) for protocol, some in own.groupby("protocol")}
-        print(f"The widening that all {kind} sources would ask of the shipped intervals: {wanted}")
-        table = pd.DataFrame({source: scores(own, source) for source in own["source"].unique()}).T
+        table = by_source(own)
         table = pd.concat([table, table.agg(["median", "mean"]).set_axis(["**Median source**", "**Mean**"])])
-        rows = [["Source", "Runs", "Nothing measured", "Inside", "After one run", "Inside", "Loss by our choice"]]
-        for name, figures in table.iterrows():
-            cells = ["" if np.isnan(one) else f"{one:.{0 if at in (1, 3) else 1}%}" for at, one in enumerate(figures)]
-            rows.append([name, len(sources()[name][1]) if name in sources() else "", *cells])
-        show_table("accuracy.md", KINDS[kind], rows, write)
+        show_table("accuracy.md", KINDS[kind], cells(table, "Source", 1), write)
+    types = pd.DataFrame({name: by_source(own).mean() for name, own in held.groupby("type", sort=False)}).T
+    rows = cells(types.drop(columns=["Inside", "Loss by our choice"]), "Your language model", 0)
+    show_table("../README.md", "language-models", rows, write and len(kinds) == len(KINDS))
 
 
 def main():
