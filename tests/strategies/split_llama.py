@@ -89,6 +89,23 @@ def sharded():
     return step
 
 
+def hybrid():
+    """Two replicas of two shards, driven as torchtitan's training_engine.py drives them."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+    head = nn.Sequential(nn.RMSNorm(HIDDEN), linear(HIDDEN, WORDS))
+    blocks = [nn.Embedding(WORDS, HIDDEN), *(Layer() for _ in range(LAYERS)), head]
+    for block in blocks:
+        fully_shard(block, mesh=mesh, reshard_after_forward=block is not head)
+    model = fully_shard(nn.Sequential(*blocks), mesh=mesh)
+
+    def step():
+        for at in range(MICROBATCHES):
+            model.set_requires_all_reduce(at == MICROBATCHES - 1)
+            model(torch.zeros(BATCH, SEQUENCE, dtype=torch.long)).sum().backward()
+
+    return step
+
+
 def pipelined():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "tp"))
     at, blocks = mesh.get_local_rank("pp"), split_blocks(mesh["tp"])
@@ -102,7 +119,7 @@ def pipelined():
 def main(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=4)
     sent = {}
-    for build in (sharded, pipelined):
+    for build in (sharded, hybrid, pipelined):
         step = build()
         step()
         with Counting() as counting:

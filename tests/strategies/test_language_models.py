@@ -60,6 +60,7 @@ def test_each_axis_carries_the_bytes_of_a_real_run_on_gloo(tmp_path):
         "accumulation": 3,
     }
     assert sent(case_of(model, **same).job()) == pytest.approx(real["sharded"])
+    assert sent(case_of(model, **same | {"tp": 1, "shard_gpus": 2}).job()) == pytest.approx(real["hybrid"])
     assert sent(case_of(model, pp=2, **same).job()) == pytest.approx(real["pipelined"])
 
 

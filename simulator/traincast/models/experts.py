@@ -61,7 +61,7 @@ def imbalance(experts: Experts, config: JobConfig) -> float:
     """
     if config.ep == 1:
         return 1.0
-    if config.expert_imbalance > 1 or config.routing == "balanced":
+    if "expert_imbalance" in config.stated or config.routing == "balanced":
         return config.expert_imbalance
     spread = FITTED["experts/skew"] * sqrt((experts.count / experts.top_k - 1) * config.ep / experts.count)
     largest = NormalDist().inv_cdf((config.ep - 0.375) / (config.ep + 0.25))  # of so many draws, after Blom

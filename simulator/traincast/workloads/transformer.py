@@ -216,7 +216,7 @@ def _notes(modules: Modules) -> Iterator[str]:
         yield f"Left out: {', '.join(modules.model.omitted)}."
     if modules.framework.caution:
         yield modules.framework.caution
-    if modules.model.experts and modules.config.ep > 1 and modules.config.expert_imbalance == 1:
+    if modules.model.experts and modules.config.ep > 1 and "expert_imbalance" not in modules.config.stated:
         load = imbalance(modules.model.experts, modules.config)
         yield (
             f"Routing is taken to be {modules.config.routing}, so the busiest GPU's experts get {load:.3g} times the "
