@@ -36,14 +36,13 @@ from traincast.workloads.transformer import transformer_workload
 # What was expected of each figure before any run, and the standard deviation of its logarithm.
 PRIORS = {
     "sustained/ampere": (1.05, 0.1), "sustained/hopper": (1.15, 0.15), "sustained/fp8": (1.0, 0.15),
-    "sustained/tuned": (1.0, 0.1), "sustained/amd": (1.15, 0.3), "sustained/amd-fp8": (1.0, 0.3),
-    "sustained/fine-scales": (1.05, 0.05), "sustained/attention/ampere": (1.05, 0.1),
+    "sustained/tuned": (1.0, 0.1), "sustained/blackwell": (1.0, 0.2), "sustained/amd": (1.15, 0.3),
+    "sustained/amd-fp8": (1.0, 0.3), "sustained/fine-scales": (1.05, 0.05), "sustained/attention/ampere": (1.05, 0.1),
     "sustained/attention/hopper": (1.1, 0.1), "attention/triton/ampere": (0.7, 0.5),
     "attention/triton/hopper": (0.34, 0.5), "streaming": (1.1, 0.15), "launch/zero-3": (2e-3, 1.0),
-    "host/update": (1e11, 0.5), "experts/launches": (50, 0.7), "experts/wait": (5e-4, 1.0), "experts/tuned": (0.5, 0.7),
-    "experts/rows": (96, 0.6),
-    "experts/uneven": (1.2, 0.4), "experts/unfused": (2.0, 0.5), "experts/skew": (0.3, 0.5),
-    "launch/transformer": (5e-5, 0.2), "overlap/transformer": (0.15, 0.5),
+    "host/update": (1e11, 0.5), "experts/launches": (50, 0.7), "experts/wait": (5e-4, 1.0),
+    "experts/rows": (96, 0.6), "experts/uneven": (1.2, 0.4), "experts/unfused": (2.0, 0.5), "experts/skew": (0.3, 0.5),
+    "launch/transformer": (5e-5, 0.2), "overlap/transformer": (0.15, 0.3),
 }  # fmt: skip
 OF_STRATEGIES = ("launch/zero-3", "host/update", "overlap/transformer")
 NUDGE = 0.1  # of a logarithm
@@ -80,8 +79,8 @@ def bears_on(name, config, model, device):
     needs = {
         "ampere": device.trains_like == "ampere", "hopper": device.trains_like == "hopper",
         "fp8": config.precision == "fp8", "fine": config.fp8_scaling != "tensor", "tuned": config.trainer.tuned,
-        "amd": device.architecture.startswith("cdna"), "triton": config.attention == "triton",
-        "experts": model.experts,
+        "blackwell": device.architecture == "blackwell", "amd": device.architecture.startswith("cdna"),
+        "triton": config.attention == "triton", "experts": model.experts,
         "zero": config.trainer.deepspeed and config.zero_stage == 3, "host": config.offload != "none",
     }  # fmt: skip
     return all(needs.get(word, True) for word in re.split("[/-]", name))

@@ -27,7 +27,9 @@ def sustained_factor(device: Device, precision: Precision, *, tuned: bool = Fals
         factor *= FITTED["sustained/fp8"]
     if device.architecture.startswith("cdna"):
         factor *= FITTED["sustained/amd"] * (FITTED["sustained/amd-fp8"] if in_fp8 else 1.0)
-    return factor * FITTED["sustained/tuned"] if tuned and device.trains_like == "hopper" else factor
+    if device.trains_like == "hopper" and (tuned or device.architecture == "blackwell"):
+        factor *= FITTED["sustained/tuned" if tuned else "sustained/blackwell"]
+    return factor
 
 
 def _most_attention_flops(device: Device, precision: Precision, kernel: AttentionKernel) -> float | None:

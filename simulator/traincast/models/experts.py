@@ -75,7 +75,7 @@ def grouped_slowdown(tokens: int, *, real_routing: bool) -> float:
 
 def _host_s(config: JobConfig, seconds: float) -> float:
     """Routing depends on the data, so torch.compile saves none of its launches. A captured graph saves them all."""
-    return 0.0 if config.cuda_graphs else seconds * (FITTED["experts/tuned"] if config.trainer.tuned else 1.0)
+    return 0.0 if config.cuda_graphs else seconds
 
 
 def _wait_for_counts(config: JobConfig, name: str, times: float = 1.0) -> list[Op]:
