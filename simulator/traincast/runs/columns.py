@@ -105,6 +105,9 @@ def stated_keys(cells: Cells, also: Iterable[str] = ()) -> dict[str, Any]:
     nodes, per_node = shape_of(cells)
     values = {key: cells.meaning(key, words) for key, words in WORDS.items()}
     values["batch"] = cells.count("batch_per_gpu") or cells.count("micro_batch")
+    if watts := re.fullmatch(r"(\d{2,4}) ?w(atts?)?", cells.words("power_limit_w")):
+        cells.read.add("power_limit_w")
+        values["power_limit_w"] = int(watts[1])
     values["library"] = cells.meaning("comm_library", _LIBRARIES)
     values |= _synchronisation(cells, values, nodes)
     if (
