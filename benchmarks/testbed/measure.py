@@ -1,6 +1,8 @@
 """Takes the measurements that a folder still lacks: the traces and benchmarks to predict from, and the runs."""
 
+import argparse
 import json
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -12,7 +14,7 @@ from queue import SimpleQueue
 import msgspec
 import numpy as np
 from benchmarks.testbed.cases import SLOW_GBIT, Case, Job
-from benchmarks.testbed.network import Network, built, cores, run
+from benchmarks.testbed.network import Network, built, cores, missing, run
 from benchmarks.testbed.store import Launch, Store
 
 from traincast.workloads.load import load_workload
@@ -25,6 +27,15 @@ BENCH_BYTES = 2**25  # the largest all-reduce, about a bucket; below 1 Gbit/s it
 PROFILED_STEPS = 2
 TIMED_STEPS = {"paced": 2, "real": 6}
 OTHER_STEPS = 5  # the tracer's: two to warm up, one to prime the profiler, two to settle after it
+
+
+def prepared(parser: argparse.ArgumentParser, output: Path) -> Store:
+    """Return the folder of measurements, or exit if this machine cannot run the testbed."""
+    if reason := missing():
+        parser.error(reason)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the namespaces are removed
+    output.mkdir(parents=True, exist_ok=True)
+    return Store(output.resolve())
 
 
 def measure(cases: Sequence[Case], store: Store, runs: int) -> None:

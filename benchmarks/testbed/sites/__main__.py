@@ -7,7 +7,6 @@ The predictions are written before anything runs. What the folder already holds 
 
 import argparse
 import json
-import signal
 import sys
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import pandas as pd
 from benchmarks.doc_tables import write_table
 from benchmarks.testbed import network
 from benchmarks.testbed.cases import Job
-from benchmarks.testbed.measure import trace_alone
+from benchmarks.testbed.measure import prepared, trace_alone
 from benchmarks.testbed.sites.cases import CASES, MODEL, PACE, SiteCase
 from benchmarks.testbed.sites.predict import predicted
 from benchmarks.testbed.store import Store
@@ -35,11 +34,7 @@ def main() -> int:
     parser.add_argument("--predict-only", action="store_true", help="stop before the runs")
     parser.add_argument("--write", action="store_true", help="put the results in docs/testbed.md")
     options = parser.parse_args()
-    store = Store(options.output.resolve())
-    if reason := network.missing():
-        parser.error(reason)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the namespaces are removed
-    store.folder.mkdir(parents=True, exist_ok=True)
+    store = prepared(parser, options.output)
     store.pace(MODEL).write_text(json.dumps(PACE))
     trace_alone([Job(MODEL)], store)
     predictions = {case.name: predicted(case, store) for case in CASES}

@@ -7,7 +7,6 @@ The predictions are written before anything runs. What the folder already holds 
 
 import argparse
 import json
-import signal
 import sys
 from pathlib import Path
 
@@ -15,10 +14,9 @@ import pandas as pd
 from benchmarks.doc_tables import write_table
 from benchmarks.testbed import network
 from benchmarks.testbed.cases import Job
-from benchmarks.testbed.measure import bench
+from benchmarks.testbed.measure import bench, prepared
 from benchmarks.testbed.split.cases import CASES
 from benchmarks.testbed.split.predict import predicted
-from benchmarks.testbed.store import Store
 
 MEDIAN_TARGET, WORST_TARGET = 3, 8  # percent
 
@@ -28,11 +26,7 @@ def main() -> int:
     parser.add_argument("-o", "--output", type=Path, default=network.ROOT / "out/testbed-split")
     parser.add_argument("--write", action="store_true", help="put the results in docs/testbed.md")
     options = parser.parse_args()
-    store = Store(options.output.resolve())
-    if reason := network.missing():
-        parser.error(reason)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the namespaces are removed
-    store.folder.mkdir(parents=True, exist_ok=True)
+    store = prepared(parser, options.output)
     steps = {}
     with network.built() as built:
         bench({case.gbit for case in CASES}, store, built)

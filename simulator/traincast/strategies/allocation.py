@@ -18,7 +18,7 @@ from traincast.network.traffic import Ints
 from traincast.units import counted
 
 
-class Span(NamedTuple):
+class RankSpan(NamedTuple):
     """Consecutive ranks on one kind of node."""
 
     group: NodeGroup
@@ -64,13 +64,13 @@ class Allocation:
         return {group: int(group.holds(taken).sum()) for group in self.cluster.groups_among(taken)}
 
     @cached_property
-    def spans(self) -> list[Span]:
-        spans: list[Span] = []
+    def spans(self) -> list[RankSpan]:
+        spans: list[RankSpan] = []
         kinds = self.cluster.group_numbers(self.nodes)
         for start, end in pairwise(_run_edges(kinds)):
             group, first = self.cluster.groups[kinds[start]], spans[-1].ranks.stop if spans else 0
             per_node = group.kind.node.devices if self.uneven else self.per_node
-            spans.append(Span(group, slice(start, end), range(first, first + (end - start) * per_node), per_node))
+            spans.append(RankSpan(group, slice(start, end), range(first, first + (end - start) * per_node), per_node))
         return spans
 
     @cached_property

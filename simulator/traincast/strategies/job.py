@@ -17,7 +17,7 @@ from traincast.devices.op import Axis
 from traincast.errors import InputError
 from traincast.network.node import LinkKind
 from traincast.network.traffic import Ints
-from traincast.strategies.allocation import Allocation, Span
+from traincast.strategies.allocation import Allocation, RankSpan
 from traincast.strategies.chunks import Chunk, chunks_of
 from traincast.strategies.long_pipelines import passes_of, shortened
 from traincast.strategies.schedules.schedule import Pass, Pipeline, Schedule
@@ -36,7 +36,7 @@ class Job:
     guessed: frozenset[Guess] = frozenset()  # what only stands in for the real thing; intervals are wider for it
     # On mixed nodes, a part is the same job as one `span` of its ranks runs it, on that span's `device`.
     parts: tuple["Job", ...] = ()
-    span: Span | None = None
+    span: RankSpan | None = None
     device: Device | None = None
     whole: "Job | None" = None  # of a pipeline's part: the job that times the sends between stages for all parts
     cuts: tuple[int, ...] | None = None  # the blocks at which chunks begin, where the parts must agree on them

@@ -16,7 +16,7 @@ from traincast.devices.device import Device
 from traincast.errors import InputError
 from traincast.network.topology import Node
 from traincast.network.traffic import Floats, Ints
-from traincast.strategies.allocation import Span
+from traincast.strategies.allocation import RankSpan
 from traincast.strategies.chunks import block_seconds, cuts_of
 from traincast.strategies.jitter import alone_s
 from traincast.strategies.job import Job
@@ -32,7 +32,7 @@ _Sized = Callable[[Job, int], Job]
 def with_parts(job: Job, priced: Pricing) -> Job:
     """Return the job with its parts. `priced` gives its workload on a kind of node. Raises InputError."""
 
-    def part_on(span: Span, config: JobConfig) -> Job:
+    def part_on(span: RankSpan, config: JobConfig) -> Job:
         workload, device = priced(span.group.kind.node, config)
         return replace(job, workload=workload, config=config, span=span, device=device)
 

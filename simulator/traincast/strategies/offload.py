@@ -16,8 +16,9 @@ from traincast.errors import InputError
 from traincast.fitted import FITTED
 from traincast.network.cluster import Load
 from traincast.network.traffic import HOST, Flow, IntraNode, Ints
+from traincast.strategies.allocation import Allocation
 from traincast.strategies.chunks import Chunk
-from traincast.strategies.job import Allocation, Job
+from traincast.strategies.job import Job
 from traincast.strategies.memory import Memory, Moment, trainable_share
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
