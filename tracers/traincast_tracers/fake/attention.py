@@ -28,7 +28,8 @@ def fuse_attention(patches: Patches, fakes: FakeTensors) -> None:
     selective = partial(_selective, flex.flex_attention_hop)
     patches.around(torch.utils.checkpoint, "create_selective_checkpoint_contexts", selective)
     patches.around(flex, "create_block_mask", _sampled_mask)
-    patches.put(flex, "flex_attention_hop", partial(_flex, fakes))
+    results = 3 if hasattr(flex, "AuxRequest") else 2  # torch 2.9 added the rows' maxima
+    patches.put(flex, "flex_attention_hop", lambda *args: _flex(fakes, *args)[:results])
     patches.put(flex, "_validate_device", lambda *_: None)
     patches.put(flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)  # or it warns that it is not compiled
 

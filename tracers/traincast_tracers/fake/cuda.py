@@ -4,6 +4,7 @@ The script and its libraries are told that there is a GPU. Torch's own code is n
 """
 
 import contextlib
+import importlib
 import os
 import sys
 import threading
@@ -117,7 +118,9 @@ def pretend_gpu(patches: Patches, mode: CudaAsCpu, card: SimpleNamespace, on_str
     for owner in filter(None, (torch.cuda, accelerator)):
         for name, value in (("is_available", True), ("device_count", count)):
             patches.put(owner, name, _outside_torch(getattr(owner, name), value))
-    if accelerator:
+    if not accelerator:
+        importlib.import_module("torch._dynamo")  # which then insists on CUDA's real classes as it loads
+    else:
         current = _outside_torch(accelerator.current_accelerator, torch.device("cuda"))
         patches.put(accelerator, "current_accelerator", current)
         for name in ("synchronize", "set_device_index", "current_device_index"):
