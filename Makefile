@@ -3,11 +3,13 @@ PYTHON ?= python3
 DEMO := .venv-demo
 OLDEST := .venv-oldest
 VENV ?= .venv
+SCRATCH ?= .venv-scratch
+OLD_TORCH ?= 2.4.1 2.6.0 2.9.1
 
 # Packages are installed uncompiled, so let Python keep the bytecode of what the tests import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-frameworks test-oldest lint
+.PHONY: demo test test-frameworks test-oldest test-old-torch test-torchtitan lint
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/traincast run four-cnns -o out/four-cnns
@@ -22,6 +24,24 @@ test-frameworks: $(VENV)/.installed
 # Every command once, on the lowest version that pyproject.toml allows of each dependency.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -q -p no:cacheprovider tests/end_to_end/test_every_command.py
+
+# The tracer on earlier releases of torch. Each is a download of gigabytes, so CI leaves this out.
+test-old-torch:
+	set -e; for release in $(OLD_TORCH); do \
+	  $(PYTHON) -m venv --clear $(SCRATCH); \
+	  $(SCRATCH)/bin/pip install -q --no-compile -e . torch==$$release psutil pytest hypothesis; \
+	  $(SCRATCH)/bin/pytest -q -p no:cacheprovider tests/tracers/test_findings.py tests/tracers/test_context_manager.py \
+	    tests/tracers/test_ranks.py::test_ddp_with_torchrun_inside_the_command_is_stopped_on_request \
+	    tests/tracers/test_fake_features.py::test_the_script_finds_the_gpu_that_was_asked_for \
+	    $$(test $$release = 2.4.1 || echo tests/tracers/test_parallel_jobs.py); \
+	done; rm -r $(SCRATCH)
+
+# Its dependencies clash with those of the other tests. Later releases need a later torch than 2.14.
+test-torchtitan:
+	$(PYTHON) -m venv --clear $(SCRATCH)
+	$(SCRATCH)/bin/pip install -q --no-compile -e . torchtitan==0.3.0 "tokenizers<1" pytest hypothesis
+	$(SCRATCH)/bin/pytest -q -p no:cacheprovider tests/tracers/on_torchtitan.py
+	rm -r $(SCRATCH)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

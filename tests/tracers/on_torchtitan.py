@@ -1,4 +1,4 @@
-"""torchtitan's debug models on fake tensors, unmodified. `make test-torchtitan` runs this, in an environment of its own."""
+"""torchtitan's debug models on fake tensors, unmodified. `make test-torchtitan` runs this."""
 
 import json
 import sys
