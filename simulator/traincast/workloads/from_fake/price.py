@@ -13,6 +13,7 @@ from traincast.config.choices import Precision
 from traincast.devices.device import Device
 from traincast.devices.op import ELEMENT_BYTES, Op, Product
 from traincast.devices.roofline import LAUNCH_S, SMALL_LAUNCH_S, is_depthwise
+from traincast.fitted import FITTED
 from traincast.models.experts import grouped_slowdown
 from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload, recorded
 from traincast.workloads.from_fake.recording import FakeCall
