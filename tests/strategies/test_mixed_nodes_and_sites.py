@@ -32,6 +32,10 @@ def notes(*arguments, **settings):
     return " ".join(predict_row(Request(case(*arguments, **settings)))[0].notes)
 
 
+def two_speeds(slowdown):
+    return [{"count": 4}, {"count": 4, "slowdown": slowdown}]
+
+
 LAYOUTS = [
     {},
     {"tp": 4, "accumulation": 6},
@@ -76,12 +80,12 @@ def test_balanced_replicas_take_micro_batches_in_proportion_to_their_speed():
 
 
 def test_replicas_that_gather_weights_together_take_larger_micro_batches_and_equally_many():
-    job = case(MIXED, strategy="fsdp", batch=3, accumulation=2, balance_work=True).job()
-    assert [(part.workload.batch, part.config.accumulation) for part in job.parts] == [(4, 2), (2, 2)]
+    job = case("dgx-h100", node_groups=two_speeds(2), strategy="fsdp", batch=6, accumulation=2, balance_work=True).job()
+    assert [(part.workload.batch, part.config.accumulation) for part in job.parts] == [(8, 2), (4, 2)]
 
 
 def test_one_sample_each_cannot_be_shared_out_so_faster_gpus_take_more_unless_the_global_batch_is_set():
-    assert case(MIXED, balance_work=True).job().samples == 32 * 2 + 32
+    assert case("dgx-h100", node_groups=two_speeds(2.2), balance_work=True).job().samples == 32 * 2 + 32
     assert case(MIXED, balance_work=True, global_batch=64).job().samples == 64
     assert "found no better split" in notes(MIXED, balance_work=True, global_batch=64)
 
