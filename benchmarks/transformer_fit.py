@@ -22,7 +22,6 @@ import pandas as pd
 from benchmarks.doc_tables import show_table
 from scipy.optimize import least_squares
 
-from traincast.config.settings import _GENERAL
 from traincast.engine.scale_factors import ScaleFactors
 from traincast.engine.simulate import simulate
 from traincast.fitted import FITTED, store
@@ -42,7 +41,7 @@ PRIORS = {
     "attention/triton/hopper": (0.34, 0.5), "streaming": (1.1, 0.15), "launch/zero-3": (2e-3, 1.0),
     "host/update": (1e11, 0.5), "experts/launches": (50, 0.7), "experts/wait": (5e-4, 1.0),
     "experts/rows": (96, 0.6), "experts/uneven": (1.2, 0.4), "experts/unfused": (2.0, 0.5), "experts/skew": (0.3, 0.5),
-    "launch/transformer": (5e-5, 0.2), "overlap/transformer": (0.15, 0.3),
+    "overlap/transformer": (0.15, 0.3), "script-gaps": (0.03, 0.7),
 }  # fmt: skip
 OF_STRATEGIES = ("launch/zero-3", "host/update", "overlap/transformer")
 NUDGE = 0.1  # of a logarithm
@@ -80,7 +79,7 @@ def bears_on(name, config, model, device):
         "ampere": device.trains_like == "ampere", "hopper": device.trains_like == "hopper",
         "fp8": config.precision == "fp8", "fine": config.fp8_scaling != "tensor", "tuned": config.trainer.tuned,
         "blackwell": device.architecture == "blackwell", "amd": device.architecture.startswith("cdna"),
-        "triton": config.attention == "triton", "experts": model.experts,
+        "script": config.trainer.plain_modules, "triton": config.attention == "triton", "experts": model.experts,
         "zero": config.trainer.deepspeed and config.zero_stage == 3, "host": config.offload != "none",
     }  # fmt: skip
     return all(needs.get(word, True) for word in re.split("[/-]", name))
@@ -109,7 +108,7 @@ def slopes_of(row):
             if name in OF_STRATEGIES:
                 found[name] = np.log(simulate(build_program(replace(job))).step_s / step_s) / NUDGE
             else:
-                config = job.config.for_operations.changed(launch_cost=FITTED["launch/transformer"])
+                config = job.config.for_operations
                 workload = transformer_workload(
                     "", case.architecture, device, config, node.nvlink_domain or node.devices
                 )
@@ -148,7 +147,6 @@ def predicted(source, figures):
     It changes the register, so it needs a process of its own.
     """
     FITTED.update(figures)
-    _GENERAL["launch_cost"] = figures["launch/transformer"]
     (kind, rows), found = sources()[source], []
     for protocol in ("cold", "one-run"):
         for trial in trials(rows, f"{kind}-{protocol}", workers=1):

@@ -209,7 +209,7 @@ class Settings(Section):
     """Tokens in the mean document of a packed sequence. Attention stays within each document."""
     padding: Annotated[Annotated[Share, Field(lt=1)], _model()] = 0.0
     """The share of a batch's tokens that are padding."""
-    launch_cost: Annotated[Seconds, _model()] = FITTED["launch/transformer"]
+    launch_cost: Annotated[Seconds, _model()] = FITTED["launch/operation"]
     """The host's time to launch one operation or exchange, in eager mode."""
     lora_rank: Annotated[Ways | None, _model()] = None
     """Freeze the model, and train adapters of this rank on the projections of its attention and dense MLPs."""

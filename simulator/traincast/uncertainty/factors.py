@@ -120,7 +120,12 @@ def latent_factors(job: Job, priors: Priors) -> list[LatentFactor]:
         factors += _node(job, priors, parts["node"])
     if "network" in parts:
         factors += _network(job, priors, parts["network"])
-    if _framework_known(job) and job.allocation.cluster.nic_link.transport != "tcp":
+    cluster = job.allocation.cluster
+    if (
+        _framework_known(job)
+        and cluster.nic_link.transport != "tcp"
+        and (cluster.node_graph.nvlink or "node" not in parts)
+    ):
         factors[2:] = [one._replace(loading=one.loading * KNOWN_FRAMEWORK_SHARE) for one in factors[2:]]
     if _is_counted(job):
         factors += _slow_sides(job, parts["compute"], remedy)

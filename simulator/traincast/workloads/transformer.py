@@ -173,11 +173,24 @@ def _passes_of(modules: Modules, tape: Tape) -> tuple[_Pass, _Pass]:
     ]
     backward = [item for item in items if not any(item is one for one in later)] + later
     launch_s = modules.ops.launch_s
-    passes = _pass(tape.forward, "forward", launch_s, 0), _pass(backward, "backward", launch_s, len(later))
+    forward, backward = _with_gaps(modules, tape.forward), _with_gaps(modules, backward)
+    passes = _pass(forward, "forward", launch_s, 0), _pass(backward, "backward", launch_s, len(later))
     if modules.config.cuda_graphs:
         for one in passes:
             one.ops[:] = [replace(op, launch_s=0.0) for op in one.ops]
     return passes
+
+
+def _with_gaps(modules: Modules, items: list[Item]) -> list[Item]:
+    """Add the time for which a script of plain modules leaves the GPU idle: for its data, its checks and its logs."""
+    if (
+        not (items and modules.framework.plain_modules)
+        or modules.config.cuda_graphs
+        or modules.model.family != "decoder"
+    ):
+        return items
+    busy_s = sum(item.op.seconds for item in items if isinstance(item, Compute))
+    return [Compute(Op("gaps", "forward", "host", FITTED["script-gaps"] * busy_s)), *items]
 
 
 def _pass(items: list[Item], phase: StepPhase, launch_s: float, weight_ops: int) -> _Pass:
