@@ -175,6 +175,11 @@ _TORCHTITAN = Rules(
             lambda job, _: job.ep > 1 and job.cuda_graphs,
             "cannot capture these dispatchers in a CUDA graph",
         ),
+        Refusal(
+            ("offload", "tp", "cp"),
+            lambda job, _: job.offload == "parameters" and job.tp * job.cp > 1,
+            "offloads parameters only without tp and cp",
+        ),
         _OFFLOADS_SHARDS,
     ),
 )

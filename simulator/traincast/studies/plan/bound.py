@@ -2,11 +2,12 @@
 
 The step counts the passes' kernels and their launches, the filling and draining of a pipeline, and transfers as if each
 had the links to itself. All that it leaves out (the optimiser, contention, jitter) can only
-lengthen a step. Memory counts the state and the saved activations of the first and the last stage, and no buffers.
+lengthen a step. Memory counts the state and the saved activations of a few stages, and the weights that stay gathered.
 """
 
 from collections import Counter
 from collections.abc import Hashable
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import passes_of
 from traincast.strategies.memory import Memory
 from traincast.strategies.offload import update_rate
-from traincast.strategies.schedules.schedule import Pipeline
+from traincast.strategies.schedules.schedule import Pipeline, Schedule
 from traincast.strategies.schedules.table import SCHEDULES
 from traincast.studies.plan.sketch import Sketch, alone_s
 from traincast.studies.plan.stand_in import stand_in
@@ -75,6 +76,8 @@ class Sharing(NamedTuple):
     replicas_s: float = 0.0  # the all-reduce among copies of the same shard
     share: float = 1.0
     slowdown: float = 0.0  # of compute beside them
+    gathered_ratio: float = 0.0  # the whole gathered weights, to the trained weights as they are stored
+    reduced_ratio: float = 0.0  # and the whole gradients as they are sent
 
     @property
     def stage(self) -> int:
@@ -97,7 +100,7 @@ class Outline(NamedTuple):
 
     sketch: Sketch
     step_s: float
-    stages: tuple[_Stage, ...]  # the first and the last
+    stages: tuple[_Stage, ...]  # the first, the one with most weights, and that of the head
     # The chunk that begins and ends the step: its share of the trained weights, and its forward and backward times.
     first: tuple[float, float, float] = (0.0, 0.0, 0.0)
 
@@ -196,11 +199,16 @@ class Bounds:
         gradients, optimizer = sketch.gradient_ratio * (share if stage > 1 else 1.0), sketch.optimizer_ratio * share
         if offload in ("optimizer", "parameters"):
             optimizer, gradients, weights = 0.0, gradients * (stage < 2), weights * (offload == "optimizer")
+        is_fsdp = stage > 1 and not trial.split.trainer.deepspeed
+        if is_fsdp and trial.split.accumulation > 1 and not sharing.config.reduce_each_pass:
+            gradients = sharing.reduced_ratio  # they add up unsharded
+        stays_gathered = sharing.gathered_ratio * (is_fsdp and (trial.split.pp > 1 or stage == 2))
         keeps_gradients = trial.split.accumulation > 1 or trial.split.flat_buffers
         scale, most = (trial.split.batch or sketch.batch) / sketch.batch, (0.0, 0.0, 0.0, 0.0)
         for at, own in enumerate(mix[0][0].stages):
             saved = 0.0 if offload == "activations" else sum(one.stages[at].saved * part for one, part in mix)
             passing = scale * (saved + min(own.working, mix[-1][0].stages[at].working))
+            passing += own.trained * stays_gathered
             held = own.trained * gradients
             passing = held + passing if keeps_gradients else max(held, passing)
             most = max(most, ((own.trained + own.frozen) * weights, 0.0, own.trained * optimizer, passing), key=sum)
@@ -274,16 +282,24 @@ def _outline(sketch: Sketch, config: JobConfig, byte_s: Floats, paces: Floats) -
     step_s = max(work_s.max(), microbatches * np.bincount(neighbours, sends_s).max())
     sizes = np.add.reduceat(sketch.bytes, firsts)
     ends = []
-    for stage, working in ((0, 0.0), (int(owners[-1]), sketch.bytes[-1, 3])):
-        trained, frozen, saved, _ = sizes[owners == stage].sum(axis=0).tolist()
-        if not working:  # the first stage runs forward for longest before any backward pass
-            few = min(microbatches, 2 * stages) if virtual == 1 or microbatches % stages == 0 else microbatches
-            order = passes_of(schedule, pipeline._replace(microbatches=few), stage)
-            held = Counter(one.chunk for one in takewhile(lambda one: one.kind == "forward", order))
-            saved = sum(sizes[chunk, 2] * count for chunk, count in held.items())
-        ends.append(_Stage(trained, frozen, saved, working))
+    working = float(sketch.bytes[sketch.is_layer, 3].min())
+    heaviest = int(np.bincount(owners, sizes[:, :2].sum(axis=1)).argmax())
+    for stage in (0, heaviest):  # early stages run forward for longest before any backward pass
+        trained, frozen, _, _ = sizes[owners == stage].sum(axis=0).tolist()
+        few = min(microbatches, 2 * stages) if virtual == 1 or microbatches % stages == 0 else microbatches
+        held = _first_forwards(schedule, pipeline._replace(microbatches=few), stage)
+        ends.append(_Stage(trained, frozen, sum(sizes[chunk, 2] * count for chunk, count in held.items()), working))
+    trained, frozen, saved, _ = sizes[owners == owners[-1]].sum(axis=0).tolist()
+    ends.append(_Stage(trained, frozen, saved, sketch.bytes[-1, 3]))
     share = sizes[0, 0] / (sizes[:, 0].sum() or 1) if schedule.flushes and not config.splits_backward else 0.0
     return Outline(sketch, float(step_s), tuple(ends), (share, *first_s))
+
+
+@lru_cache(maxsize=1024)
+def _first_forwards(schedule: Schedule, pipeline: Pipeline, stage: int) -> Counter[int]:
+    """Return how often a stage runs each chunk forward before its first backward pass."""
+    passes = passes_of(schedule, pipeline, stage)
+    return Counter(one.chunk for one in takewhile(lambda one: one.kind == "forward", passes))
 
 
 def _sharing(sketch: Sketch, job: Job, scales: ScaleFactors) -> Sharing:
@@ -316,4 +332,7 @@ def _sharing(sketch: Sketch, job: Job, scales: ScaleFactors) -> Sharing:
         slowdown = (
             job.communicator(job.shard_groups["dp"][0], 0).collective("all-gather", GIB).slowdown * scales.slowdown
         )
-    return Sharing(config, gather_s, regather_s, reduce_s, replicas_s, kept / whole if whole else 0.0, slowdown)
+    sent = sum(count * sum(unit.reduced_bytes(config).values()) for unit, count in sketch.units)
+    trained = float(sketch.bytes[:, 0].sum()) if sketch.workload.blocks else 0.0
+    ratios = (whole / trained, sent / trained) if trained else (0.0, 0.0)
+    return Sharing(config, gather_s, regather_s, reduce_s, replicas_s, kept / (whole or 1), slowdown, *ratios)
