@@ -32,7 +32,7 @@ def run_rank(args, environment, rank, result):
         samples = trainer.get_total_train_batch_size(trainer.args)
         if rank == 0:
             result.write_text(
-                json.dumps(dict(loss=loss, wrappers=wrappers, steps=trainer.state.global_step, samples=samples))
+                json.dumps({"loss": loss, "wrappers": wrappers, "steps": trainer.state.global_step, "samples": samples})
             )
         dist.barrier()
 

@@ -16,7 +16,8 @@ TORCHTITANS = ["llama-3-1b", "llama-3-8b", "llama-3-70b", "qwen-3-4b", "qwen-3-3
 MODELS = {
     "megatron": [*TORCHTITANS, "gpt-7b", "mistral-7b", "mixtral-8x7b", "qwen-2.5-14b", "qwen-2-57b-a14b"],
     "torchtitan": TORCHTITANS,
-    **dict.fromkeys(("deepspeed", "huggingface"), ["llama-3-1b", "mistral-7b", "qwen-3-32b", "qwen-3-30b-a3b"]),
+    "deepspeed": ["llama-3-1b", "mistral-7b", "qwen-3-32b", "qwen-3-30b-a3b"],
+    "huggingface": ["llama-3-1b", "mistral-7b", "qwen-3-32b", "qwen-3-30b-a3b"],
 }
 MACHINES = ["dgx-h100", "dgx-a100", "aws-p4d", "dgx-b200", "gb200-nvl72", "pcie-server"]
 EXTRAS = {

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from traincast.errors import InputError
 from traincast.launch.read.options import GivenOptions, UsersJob
+from traincast.launch.read.stages import set_cut
 from traincast.models.named import NAMED, architecture_of
 
 GPT2_VOCABULARY = 50257
@@ -203,16 +204,17 @@ def _pipeline(options: GivenOptions, job: UsersJob) -> None:
     stages, layers = job.settings.get("pp", 1), options.count("num_layers", "encoder_num_layers") or 1
     ends = options.on("account_for_embedding_in_pipeline_split") + options.on("account_for_loss_in_pipeline_split")
     virtual = options.count("virtual_pipeline_model_parallel_size", "num_virtual_stages_per_pipeline_rank") or 1
+    counts: list[int] = []
     if layout := options.text("pipeline_model_parallel_layout"):
         spelt = re.sub(r"\(([^()]*)\)\*(\d{1,3})", lambda group: group[1] * int(group[2]), layout[:4096])
         virtual = max(virtual, (spelt.count("|") + 1) // stages)
+        counts = [sum(int(many or 1) for many in re.findall(r"t(?:\*(\d{1,3}))?", one)) for one in spelt.split("|")]
     elif virtual == 1 and (each := options.count("num_layers_per_virtual_pipeline_stage")):
         virtual = max(1, (layers + ends) // (stages * each))
     uneven = options.on("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers") or bool(layout)
     job.set(virtual_stages=virtual, embedding_slots=bool(ends) or None)
     if uneven and stages > 1:
-        job.set(balance_stages=True)
-        job.assumed.append("The uneven stages are taken to be of equal compute time.")
+        set_cut(counts if sum(counts) == layers else [], job)
     if virtual > 1 and (options.on("no_overlap_p2p_communication") or options.off("overlap_p2p_comm")):
         job.set(pp_overlap=False)
     if options.word("recompute_method") == "block":

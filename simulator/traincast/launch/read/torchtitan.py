@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from traincast.launch.read.options import GivenOptions, UsersJob
+from traincast.launch.read.stages import set_cut
 from traincast.models.named import architecture_of
 
 _SCHEDULES = {
@@ -99,7 +100,10 @@ def _layout(options: GivenOptions, job: UsersJob) -> None:
         chunks = chunks or -(-(len(model.layers) + ends) // each)
     usual = 1 if job.settings["schedule"] in ("gpipe", "1f1b") else 2
     job.set(virtual_stages=max(1, chunks // pp) if chunks else usual)
-    job.set(**{"balance_stages": True} if parts else {"embedding_slots": bool(ends)})
+    if parts:
+        set_cut([str(part).count("layers.") for part in parts] if isinstance(parts, list) else [], job)
+    else:
+        job.set(embedding_slots=bool(ends))
 
 
 def _batches(options: GivenOptions, job: UsersJob) -> None:

@@ -1,5 +1,7 @@
 """A job as a launch script for Megatron-LM (Core 0.21), with every flag that its timing assumed."""
 
+from statistics import fmean
+
 from traincast.launch.write.launch import (
     FIRST_STEPS,
     SCRIPT,
@@ -101,7 +103,7 @@ def _replicas(job: Job) -> Flags:
         flags |= {"use-megatron-fsdp": True, "data-parallel-sharding-strategy": sharded, "ckpt-format": "fsdp_dtensor"}
     if stage and shard_gpus(job) < ranks:
         flags["num-distributed-optimizer-instances"] = ranks // shard_gpus(job)
-    bits = config.reduce_bits or (32 if config.trainer.fp32_gradients else 16)
+    bits = config.reduce_bits or (32 if job.workload.gradients[0].dtype == "float32" else 16)
     if config.precision == "fp16":
         return flags | {"accumulate-allreduce-grads-in-fp32": bits == 32}
     return flags | {"grad-reduce-in-bf16": bits == 16 and config.precision in ("bf16", "fp8")}
@@ -124,15 +126,16 @@ def _kernels(job: Job, blackwell: bool) -> Flags:
 
 
 def _savings(job: Job) -> Flags:
-    config, layers = job.config, max(layers_by_chunk(job))
+    config, layers = job.config, fmean(layers_by_chunk(job))
     flags: Flags = {"recompute-granularity": config.recompute != "none" and config.recompute}
-    if config.recompute == "full" and (some := max(1, round(config.recompute_share * layers))) < layers:
+    if config.recompute == "full" and config.recompute_share < 1:
+        some = max(1, round(config.recompute_share * layers))
         flags |= {"recompute-method": "block", "recompute-num-layers": some}  # of each chunk
     elif config.recompute == "full":
         flags |= {"recompute-method": "uniform", "recompute-num-layers": 1}
     if config.offload == "optimizer":
         flags |= dict.fromkeys(("optimizer-cpu-offload", "use-precision-aware-optimizer"), True)
-    return flags | {"cpu-offloading-num-layers": config.offload == "activations" and layers - 1}
+    return flags | {"cpu-offloading-num-layers": config.offload == "activations" and round(layers) - 1}
 
 
 def _experts(job: Job) -> Flags:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from traincast.launch.write.launch import (
     FIRST_STEPS,
@@ -151,7 +152,8 @@ def _recomputation(job: Job, recipe: _Recipe) -> None:
     kind = "FullActivationRematConfig" if config.recompute == "full" else "DefaultActivationRematConfig"
     if config.recompute == "full" and config.recompute_share < 1:
         own = [[block.name for block in chunk.blocks if block.is_layer] for chunk in job.chunks]
-        some = [name for names in own for name in names[: round(config.recompute_share * len(names))]]
+        each = round(config.recompute_share * fmean(map(len, own)))
+        some = [name for names in own for name in names[:each]]
         override = (
             f"{recipe.name('distributed.activation_remat', 'BlockRematOverride')}(blocks={some}, save_regions=[])"
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cache
 from itertools import chain, product
-from math import gcd, isqrt
+from math import ceil, gcd, isqrt
 
 from traincast.config.framework_rules import RULES, Rules
 from traincast.predict.case import Case
@@ -183,10 +183,10 @@ class Space:
         ladders: list[list[Choices]] = [[{**first, "recompute": "none"}]]
         if self.rules.allows("recompute", "selective"):
             ladders.append([{**first, "recompute": "selective"}])
-        layers = -(-len(self.model.layers) // chunks)  # frameworks count the recomputed layers of each chunk
+        layers = len(self.model.layers) / chunks  # frameworks count the recomputed layers of each chunk
         whole = "recompute_share" in self.given or "recompute_share" in self.rules.offers
         full: Choices = {**first, "recompute": "full"}
-        shares = () if whole else range(1, layers)
+        shares = () if whole else range(1, ceil(layers))
         return [*ladders, [*({**full, "recompute_share": round(some / layers, 4)} for some in shares), full]]
 
     def offloadings(self) -> list[Choices]:
