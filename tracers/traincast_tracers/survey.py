@@ -65,8 +65,8 @@ class Survey:
             return
         if self.input_shape is None and first is not None:
             self.input_shape = tuple(first.shape)
-        if self._sequence is None and first is not None and self._looks_up_tokens(module, first):
-            self._sequence = first.numel() // (self.input_shape or (1,))[0] if first.dim() > 1 else None
+        if first is not None and self._looks_up_tokens(module, first):
+            self._sequence = first.shape[1]
         if torch.is_autocast_enabled(self._device.type):
             self._half = self._half or _HALF.get(torch.get_autocast_dtype(self._device.type))
         if self._sharded and is_fsdp(module):
@@ -76,9 +76,10 @@ class Survey:
                     self.accumulators[index] = now
 
     def _looks_up_tokens(self, module: Module, first: torch.Tensor) -> bool:
-        """Tell whether the model's input, or its like, enters an embedding before the first layer."""
-        alike = first.shape[:1] == (self.input_shape or ())[:1]
-        return alike and isinstance(module, torch.nn.Embedding) and not self.blocks.layers
+        """Tell whether rows of whole numbers, one for each sample, enter an embedding before the first layer."""
+        are_rows = first.dim() == 2 and not first.is_floating_point() and (len(first),) == (self.input_shape or ())[:1]
+        hidden = module.modules() if type(module).__name__ == "OptimizedModule" else [module]
+        return are_rows and not self.blocks.layers and any(isinstance(each, torch.nn.Embedding) for each in hidden)
 
     def gradient_ready(self, index: int) -> None:
         self._reached.setdefault(index, set()).add(self.calls)
