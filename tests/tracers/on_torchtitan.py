@@ -39,4 +39,5 @@ def test_a_debug_model_is_recorded_with_its_graph_its_attention_and_its_chunked_
     assert workload.optimizer_bytes == pytest.approx(8 * workload.model.parameters, rel=0.001)
     attention = [op for op in workload.ops if op.kind == "attention"]
     assert len(attention) == 2 * sum(block.is_layer for block in workload.blocks) > 0  # none is recomputed
-    assert all(op.shape.times < 0.2 and not op.launch_s for op in attention)
+    # Of 16 x 16 blocks, each of four texts visits a triangle of side 4, or of 5 where it straddles them.
+    assert all(4 * 10 <= 256 * op.shape.times <= 4 * 15 and not op.launch_s for op in attention)

@@ -156,9 +156,10 @@ def test_like_says_so_where_it_has_nothing_to_lend(source):
     assert "like has no effect" in note
 
 
-def test_a_fake_recording_of_version_1_opens():
+@pytest.mark.parametrize("sample", ["fake-v1", "fake-v2"])
+def test_a_fake_recording_of_each_version_opens(sample):
     """It is of Linear(256, 512), ReLU and Linear(512, 10) at batch 32, under SGD with momentum."""
-    workload = load_workload(str(SAMPLE.with_name("fake-v1")), device="a100")
+    workload = load_workload(str(SAMPLE.with_name(sample)), device="a100")
     assert workload.gradient_bytes == workload.optimizer_bytes == 4 * (257 * 512 + 513 * 10)
     products = sum(op.flops for op in workload.ops if op.kind == "matmul")
     assert (workload.batch, products) == (32, 2 * 32 * (2 * 256 * 512 + 3 * 512 * 10))

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from traincast_tracers.blocks import in_backward
 from traincast_tracers.fake.callers import running_line
+from traincast_tracers.fake.routing import CHOOSERS, FACTORIES, even_choices
 from traincast_tracers.patches import Patches
 
 if TYPE_CHECKING:
@@ -28,11 +29,8 @@ if TYPE_CHECKING:
 LARGE_BYTES = 2**25  # a new floating-point tensor of this size is fake from the start
 SMALL_BYTES = 2**12  # a fake tensor below this gets real memory
 MAX_METRIC_ELEMENTS = 2**22  # outside the model, so small an operation of unknown shape runs on stand-in values
-MAX_CHOICES = 2**22  # the most places that are picked for real
 MAX_CONSTANT_BYTES = 2**24  # a router's table of zeros is real up to this size, though it is shaped like a fake tensor
-_CHOOSERS = ("topk", "max", "min", "argmax", "argmin", "sort", "argsort", "multinomial")
 _CONSTANTS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-_TORCH: Any = torch._C._VariableFunctions  # DeepSpeed replaces torch.empty and others while it builds a model
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE
 _VALUE_SHAPED = ("repeat_interleave", "_pack_padded_sequence", "_ctc_loss")  # beside those that torch tags so
 
@@ -216,7 +214,7 @@ class FakeTensors(TorchDispatchMode):
         else:
             pages = mmap.mmap(-1, layout.bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
             storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-            tensor = _TORCH.empty(0, dtype=layout.dtype, device="cpu").set_(storage, 0, layout.shape, layout.strides)
+            tensor = FACTORIES.empty(0, dtype=layout.dtype, device="cpu").set_(storage, 0, layout.shape, layout.strides)
         self._make_fake(tensor)
         return tensor
 
@@ -260,7 +258,7 @@ class FakeTensors(TorchDispatchMode):
             return self._collective(func, args, kwargs)
         if schema.shaped_by_values:
             return self._shaped_by_values(func, args, kwargs, inputs)
-        if self.modules and schema.name in _CHOOSERS and args[0].is_floating_point():
+        if self.modules and schema.name in CHOOSERS and args[0].is_floating_point():
             return self._chosen(func, args, kwargs)
         if self.modules and schema.name in _CONSTANTS and self._infer(func, args, kwargs).bytes <= MAX_CONSTANT_BYTES:
             return func(*args, **kwargs)
@@ -281,22 +279,11 @@ class FakeTensors(TorchDispatchMode):
         return result
 
     def _chosen(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Give the rows of a table of scores each of its columns in turn."""
         result, schema = self._pretend(func, args, kwargs), schema_of(func)
-        given, scores, places = (
-            dict(zip(schema.arguments, args, strict=False)) | kwargs,
-            args[0],
-            tensors_in(result)[-1],
-        )
-        dim = given.get("dim", None if schema.name in ("argmax", "argmin") else -1)
-        if places.is_floating_point() or dim is None or schema.written or not 0 < places.numel() <= MAX_CHOICES:
+        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
+        if schema.written or (even := even_choices(schema.name, given, args[0], tensors_in(result)[-1])) is None:
             return result
-        options = scores.shape[dim] if scores.dim() else 1
-        picks = places.shape[dim] if places.dim() == scores.dim() > 0 else 1
-        turns = _TORCH.arange(places.numel() // picks)[:, None] * (picks if picks < options else 1)
-        even = (turns + _TORCH.arange(picks)) % options
-        even = even.view(places.movedim(dim, -1).shape).movedim(-1, dim) if picks > 1 else even.view(places.shape)
-        _set_mark(even := even.contiguous(), "_router", running_line(paths=False))
+        _set_mark(even, "_router", running_line(paths=False))
         return even if isinstance(result, Tensor) else (result[0], even)
 
     def note_read(self) -> None:
