@@ -48,6 +48,11 @@ class Framework:
     defaults: Defaults = field(default_factory=dict)
     before: "tuple[int, Framework] | None" = None  # a year, and what its releases until then were like
 
+    @property
+    def uses_transformers(self) -> bool:
+        """Whether its models are taken to be those of transformers."""
+        return self.general or self.deepspeed
+
     def release(self, year: int | None) -> "Framework":
         """Return the framework as it was in `year`; by default, as it is today."""
         return self.before[1].release(year) if year and self.before and year < self.before[0] else self

@@ -87,7 +87,7 @@ def _is_masked(modules: Modules, own: Attention) -> bool:
     """PyTorch's own attention takes padding or a window as a mask, with a kernel that then skips no scores."""
     config, framework = modules.config, modules.framework
     needs_mask = bool(config.padding) or 0 < own.window < modules.sequence
-    return needs_mask and config.attention == "flash" and (framework.general or framework.deepspeed)
+    return needs_mask and config.attention == "flash" and framework.uses_transformers
 
 
 def _repeats_keys(modules: Modules, own: Attention) -> bool:

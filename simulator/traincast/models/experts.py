@@ -44,7 +44,7 @@ def mixture(modules: Modules, tape: Tape, name: str, experts: Experts) -> None:
     modules.activation(tape, f"{name}.experts.activation", held * tokens * width, gated=experts.gated)
     _products(modules, tape, f"{name}.experts.down", held, tokens, width, hidden)
     tape.add(back, outward)
-    if modules.framework.plain_modules:  # they weigh, and so save, the experts' outputs; Megatron weighs the activation
+    if modules.framework.uses_transformers:  # it weighs, and so saves, the experts' outputs
         tape.saved_bytes += received * hidden * (FP32 if config.grouped_experts else modules.size)
         tape.working_bytes += own * hidden * (FP32 + modules.size)  # the gradient of their sum
     if experts.shared_ffn:

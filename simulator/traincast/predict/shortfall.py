@@ -18,7 +18,7 @@ from traincast.strategies.job import Job
 from traincast.units import counted, format_bytes
 
 FACTORS = (2, 4, 8, 16, 32, 64)
-MAX_REMEDIES = 5
+MAX_REMEDIES, MAX_COMBINATIONS = 5, 3
 LEAST_COST = 0.005  # of the speed, that is worth a mention
 
 Change = Mapping[str, object]
@@ -57,7 +57,7 @@ def shortfall(case: Case) -> str:
         lines.append(f"Offloading needs {needs}.")
     if found := remedies(case)[:MAX_REMEDIES]:
         lines.append(f"It would fit with {_listed(found)}.")
-    elif together := _together(case, job):
+    elif together := _together(case, job)[:MAX_COMBINATIONS]:
         lines.append(f"No single change makes it fit, but these together do: {_listed(together)}.")
     else:
         lines.append("No single change makes it fit; combine more GPUs, sharding, tp, pp and recompute.")
@@ -132,7 +132,7 @@ def _fitting(case: Case, ladders: list[Ladder]) -> list[Remedy]:
 
 
 def _together(case: Case, job: Job) -> list[Remedy]:
-    """Make everything as lean as it can be; if that is not enough, offload or take more nodes."""
+    """Make everything as lean as it can be; if that is not enough, offload, split the model or take more nodes."""
     steps: list[Change] = []
     for ladder in _leaner(case, job):
         allowed = [change for change in ladder if _job_with(case, _merged([*steps, change]))]
@@ -140,8 +140,11 @@ def _together(case: Case, job: Job) -> list[Remedy]:
     on_gpus = [step for step in steps if "offload" not in step]
     if _fits(case, _merged(on_gpus)):
         return _fitting(case, [[_needed(case, on_gpus)]])
-    more = next((one for one in _more_nodes(case) if _fits(case, _merged([*on_gpus, one]))), None)
-    return _fitting(case, [[_needed(case, trial)] for trial in (steps, [*on_gpus, more or {}])])
+    trials = [steps]
+    for ladder in (*_splits(case, job), _more_nodes(case)):
+        wider = next((one for one in ladder if _fits(case, _merged([*on_gpus, one]))), None)
+        trials += [[*on_gpus, wider]] if wider else []
+    return _fitting(case, [[_needed(case, trial)] for trial in trials if _fits(case, _merged(trial))])
 
 
 def _needed(case: Case, steps: list[Change]) -> Change:

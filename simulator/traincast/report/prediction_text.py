@@ -105,7 +105,7 @@ def _memory_line(job: Job) -> str:
     held = [
         f"{name} {format_bytes(size)}"
         for name, size in memory.parts.items()
-        if (size or 0) >= LEAST_LISTED * memory.total
+        if size and size >= LEAST_LISTED * memory.total
     ]
     least = "at least " if None in (memory.optimizer, memory.activations) else ""
     line = f"The fullest GPU holds {least}{format_bytes(memory.total)}: {', '.join(held)}."

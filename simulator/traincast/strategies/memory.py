@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from traincast.devices.catalogue import match_device
 from traincast.fitted import FITTED
 from traincast.strategies.chunks import Chunk
 from traincast.strategies.job import Job
 from traincast.units import MIB
 from traincast.workloads.workload import Block, Workload
 
-CONTEXT_BYTES = 768 * MIB  # the driver takes 550 MiB of an H100 (vllm issue 27508); the rest is kernels and workspaces
+DRIVER_SHARE = 550 / 81_559  # of a GPU's memory, as on an H100 (vllm issue 27508)
+CONTEXT_BYTES = 512 * MIB  # kernels and the libraries' workspaces; a typical figure
 # NCCL's buffers for one communicator: 0.5 to 0.7 GB with NVLink's many channels (nccl issue 964), and less with few.
 COMMUNICATOR_BYTES = {"nvlink": 6e8, "other": 1.5e8}
 # All-to-all has buffers for each peer. With this many more, a job split every way takes 8 GB; one took 7 to 10 (verl
@@ -40,7 +42,7 @@ class Memory:
     temporaries: float = 0.0  # of the layer at work, or of the update
     buffers: float = 0.0  # buckets, fusion buffers and gathered parameters
     slack: float = 0.0  # that the allocator reserves besides
-    outside: float = CONTEXT_BYTES  # no tensors: the context and the communicators
+    outside: float = 0.0  # no tensors: the context and the communicators
 
     @property
     def parts(self) -> dict[str, float | None]:
@@ -110,14 +112,16 @@ def _outside_bytes(job: Job) -> float:
     """Return the context and the communicators: one for the world, and one for each group that it is split into."""
     if job.workload.on_cpu:
         return 0.0
+    device = match_device(job.workload.device)
+    context = CONTEXT_BYTES + DRIVER_SHARE * (device.memory_bytes if device else 0)
     if job.ranks == 1 or job.config.library == "gloo":
-        return CONTEXT_BYTES
+        return context
     mesh, link = job.mesh, job.allocation.cluster.topology.node.link
     sizes = [mesh.tp, mesh.cp, mesh.pp, mesh.ep, *(part.size for part in job.shard_groups["dp"])]
     sizes += [mesh.expert_tp, mesh.stride("expert_dp").size] if mesh.ep > 1 else []
     count = 1 + sum(1 < size < job.ranks for size in sizes)
     count += 2 * (mesh.pp > 1) + EXPERT_COMMUNICATORS * (mesh.ep > 1)  # sends to each neighbour have their own
-    return CONTEXT_BYTES + count * COMMUNICATOR_BYTES["nvlink" if link and link.kind == "nvlink" else "other"]
+    return context + count * COMMUNICATOR_BYTES["nvlink" if link and link.kind == "nvlink" else "other"]
 
 
 def trainable_share(job: Job, stage: int) -> float:
