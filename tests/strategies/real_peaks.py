@@ -161,7 +161,7 @@ def train_with_trainer(config, settings, tokens, started):
     """On DDP, FSDP or DeepSpeed, with Trainer's own defaults."""
     passes, wrapper = settings.get("accumulation", 1), {}
     if settings["framework"] == "deepspeed":
-        zero = {"stage": settings["zero_stage"], "reduce_bucket_size": settings["bucket_size"] // 2}
+        zero = {"stage": settings["zero_stage"], "reduce_bucket_size": config["hidden_size"] ** 2}
         zero = {"zero_optimization": zero, "bf16": {"enabled": True}, "zero_allow_untested_optimizer": True}
         auto = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
         wrapper = {"deepspeed": zero | auto}

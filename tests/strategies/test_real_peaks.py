@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import traincast
+from traincast.strategies import sharded_memory
 
 
 def llama(layers, hidden, ffn, vocabulary, *, tied=False, kind="llama"):
@@ -32,7 +33,7 @@ FSDP = {"devices_per_node": 8, "strategy": "fsdp", "zero_stage": 3, "reduce_bits
 # A script that wraps the layers and the root. Its model is transformers', which does not repeat keys.
 BY_HAND = FSDP | {"framework": "pytorch", "attention": "flash-2", "reduce_each_pass": False}
 DDP = {"devices_per_node": 2, "sequence": 128}
-ZERO = {**DDP, "framework": "deepspeed", "bucket_size": 200_000}
+ZERO = {**DDP, "framework": "deepspeed"}
 
 IN_A_LOOP = {
     "autocast": (FEW_WORDS, {}),
@@ -104,5 +105,6 @@ def peaks():
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("name", JOBS)
-def test_the_peak_is_within_3_percent_of_the_real_frameworks(name, peaks, tmp_path):
+def test_the_peak_is_within_3_percent_of_the_real_frameworks(name, peaks, tmp_path, monkeypatch):
+    monkeypatch.setattr(sharded_memory, "DEEPSPEED_BUCKET_ELEMENTS", SMALL["hidden_size"] ** 2)  # Trainer's "auto"
     assert predicted(name, tmp_path) == pytest.approx(peaks[name], rel=0.03)

@@ -23,11 +23,9 @@ from traincast.strategies.copies import copy_s, launch_s
 from traincast.strategies.fsdp_units import Unit, units_of
 from traincast.strategies.job import Job
 from traincast.strategies.memory import Memory, Moment
-from traincast.strategies.sharded_memory import ShardedMemory
+from traincast.strategies.sharded_memory import DEEPSPEED_BUCKET_ELEMENTS, ShardedMemory
 from traincast.strategies.step import StepBuilder
 from traincast.strategies.strategy import Strategy
-
-DEEPSPEED_BUCKET_ELEMENTS = 5e8  # its reduce_bucket_size
 
 
 class Fsdp(Strategy):

@@ -12,8 +12,8 @@ from traincast.strategies.fsdp_units import Unit
 from traincast.strategies.job import Job
 from traincast.strategies.memory import Memory, Moment
 
-# DeepSpeed's defaults, in bytes: reduce_bucket_size, stage3_max_live_parameters, and sub_group_size in fp32.
-ZERO_BUCKET_BYTES, ZERO_LIVE_BYTES, ZERO_SUB_GROUP_BYTES = 2 * 5e8, 2 * 1e9, 4 * 1e9
+DEEPSPEED_BUCKET_ELEMENTS = 5e8  # its reduce_bucket_size
+ZERO_LIVE_BYTES, ZERO_SUB_GROUP_BYTES = 2 * 1e9, 4 * 1e9  # its stage3_max_live_parameters, and sub_group_size in fp32
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class ShardedMemory:
     def _under_zero(self, whole: Memory, moment: Moment) -> Memory:
         """The update flattens a rank's gradients into one tensor, and then copies that to the type of the state."""
         config = self.job.config
-        bucket, shard = config.bucket_size or ZERO_BUCKET_BYTES, whole.gradients * self.share
+        bucket, shard = 2 * DEEPSPEED_BUCKET_ELEMENTS, whole.gradients * self.share
         widened = shard * (2 if config.state_precision == "fp32" and config.precision not in ("fp32", "tf32") else 1)
         if config.zero_stage < 3 and moment.at == "update":
             # The next step's tensors split so large a block, so the allocator cannot count on using it again.
