@@ -49,7 +49,7 @@ def notes(*question, **keys):
 
 
 def test_an_awkward_batch_is_pointed_out():
-    """Only two replicas of twelve GPUs can share 62 samples."""
+    """Only two replicas, of twelve GPUs each, can share 62 samples."""
     said = notes("llama-3-1b", "dgx-h100", 3, 62, sequence=2048)
     assert "A global batch of 72 would be" in said
     assert "would be" not in notes("llama-3-1b", "dgx-h100", 3, 72, sequence=2048)
@@ -75,5 +75,14 @@ def test_a_stretched_layer_stands_for_the_others_within_a_percent(model, topolog
     monkeypatch.setattr(stage, "stretches", lambda *_: [])
     monkeypatch.setattr(step, "NEGLIGIBLE_DELAY", -1.0)
     whole = build_program.__wrapped__(job)
-    assert len(short.traffic) < len(whole.traffic) / 2
+    assert len(short.traffic) < len(whole.traffic)
+    assert simulate(short).step_s == pytest.approx(simulate(whole).step_s, rel=0.01)
+
+
+@pytest.mark.parametrize("keys", [{"balance_stages": True}, {"tp": 2, "pp_overlap": False, "sequence": 256}])
+def test_three_rounds_of_gpipe_stand_for_all_within_a_percent(keys):
+    values = Document({"pp": 4, "schedule": "gpipe", "accumulation": 101, "sequence": 2048} | keys, "test")
+    job = requests_of(("llama-3-1b",), "pcie-server", [4], values)[0].case.job()
+    short, whole = build_program(job), build_program(job, shorten=False)
+    assert short.skipped_microbatches == 101 - 12
     assert simulate(short).step_s == pytest.approx(simulate(whole).step_s, rel=0.01)

@@ -16,7 +16,7 @@ from traincast.strategies.allocation import Allocation, allocate
 from traincast.strategies.handovers import handovers_of
 from traincast.strategies.jitter import jitter_of
 from traincast.strategies.job import Job
-from traincast.strategies.long_pipelines import SIMULATED_ROUNDS
+from traincast.strategies.long_pipelines import SIMULATED_ROUNDS, simulated
 from traincast.strategies.memory import Memory, peak_memory
 from traincast.strategies.mixed_program import joined_program
 from traincast.strategies.offload import Offloading
@@ -129,7 +129,7 @@ def build_program(job: Job, *, fold: bool = True, shorten: bool = True) -> Progr
     segments: Segments | None = {} if fold and not drifting else None
 
     loads_data = bool(workload.input or settings.input_samples_per_s)
-    pipeline = job.shortened if fold and shorten and not loads_data else job.pipeline
+    pipeline = simulated(job.schedule, job.pipeline) if fold and shorten and not loads_data else job.pipeline
     _check_length(job, pipeline, fold)
 
     handovers = handovers_of(job.whole or job)

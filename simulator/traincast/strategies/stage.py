@@ -12,7 +12,7 @@ from traincast.network.traffic import Ints
 from traincast.strategies.handovers import Handover
 from traincast.strategies.job import Job
 from traincast.strategies.long_passes import Stretch, stretches
-from traincast.strategies.long_pipelines import steady_round
+from traincast.strategies.long_pipelines import steady_passes
 from traincast.strategies.memory import trainable_share
 from traincast.strategies.schedules.schedule import Pass, Pipeline
 from traincast.strategies.step import Segments, StepBuilder
@@ -51,7 +51,7 @@ class StageBuilder:
         job, step, passes = self.job, self.step, self.job.passes(self.pipeline, self.stage)
         self.strategy.begin(step, nodes)
         if job.pipeline.stages > 1:
-            steady = range(0) if self.pipeline == job.pipeline else steady_round(passes, job.pipeline.stages)
+            steady = () if self.pipeline == job.pipeline else steady_passes(job.schedule, passes, job.pipeline.stages)
             for at, one in enumerate(passes):
                 step.weight = 1.0 + (job.pipeline.microbatches - self.pipeline.microbatches) / job.pipeline.stages * (
                     at in steady

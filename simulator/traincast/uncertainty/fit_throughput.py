@@ -79,9 +79,13 @@ def _superlinear(runs: Sequence[MeasuredRun]) -> tuple[MeasuredRun, str] | None:
 
     Of a larger run and the best smaller one, that is the one further from its expected step.
     """
+    work = {run: (run.response.job.workload.compute_s, _software(run.response.job)) for run in runs}
+    parts = {run: parts_of(run.response.job).items() for run in runs}
     for run in runs:
         job = run.response.job
-        smaller = [one for one in runs if one.response.job.ranks < job.ranks and _same_pass(one.response.job, job)]
+        # In these each GPU does the same work in a step, with the same software and kind of links.
+        alike = (one for one in runs if work[one] == work[run] and parts[one] <= parts[run])
+        smaller = [one for one in alike if one.response.job.ranks < job.ranks]
         best = min(smaller, key=lambda one: one.step_s, default=None)
         if best is None or best.step_s < SUPERLINEAR * run.step_s:
             continue
@@ -91,12 +95,6 @@ def _superlinear(runs: Sequence[MeasuredRun]) -> tuple[MeasuredRun, str] | None:
             scaling = f"{best.step_s / run.step_s:.0%} of linear scaling from {best.response.job.ranks:,} devices"
             return odd, f"would mean {scaling} to {job.ranks:,}, so it was left out; check its batch and its GPUs"
     return None
-
-
-def _same_pass(one: Job, other: Job) -> bool:
-    """Tell whether each GPU of two jobs does the same work in a step, with the same software and kind of links."""
-    same_work = (one.workload.compute_s, _software(one)) == (other.workload.compute_s, _software(other))
-    return same_work and parts_of(one).items() <= parts_of(other).items()
 
 
 def _software(job: Job) -> object:

@@ -30,3 +30,4 @@ class Schedule:
     passes: Callable[[Pipeline, int], list[Pass]]  # of a stage; raises InputError for a pipeline that it cannot run
     stage_of: Callable[[int, int], int] = round_robin  # a chunk's stage, given the number of stages
     flushes: bool = True  # all stages finish a step before any starts the next
+    in_two_phases: bool = False  # all forward passes come before any backward pass

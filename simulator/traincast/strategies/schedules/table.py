@@ -6,7 +6,7 @@ from traincast.strategies.schedules.schedule import Schedule
 from traincast.strategies.schedules.zero_bubble import v_shape, zero_bubble_1p, zero_bubble_2p, zero_bubble_v
 
 SCHEDULES: dict[ScheduleName, Schedule] = {
-    "gpipe": Schedule(gpipe),
+    "gpipe": Schedule(gpipe, in_two_phases=True),
     "1f1b": Schedule(one_f_one_b),
     "interleaved": Schedule(interleaved),
     "zb-1p": Schedule(zero_bubble_1p),

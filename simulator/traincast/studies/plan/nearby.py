@@ -27,7 +27,7 @@ def _candidates(case: Case, found: SearchResult) -> Iterator[tuple[Case, float]]
     nodes, batch, devices = case.settings.nodes, case.settings.global_batch or 1, case.devices
     per_node, replicas = devices // nodes, gcd(batch, devices)
     for others, roundest in zip(_near(batch, replicas), (devices, devices * ROUND_PASSES), strict=True):
-        other = max(others, key=lambda one: gcd(one, roundest), default=batch)
+        other = max(others, key=lambda one: (gcd(one, devices), gcd(one, roundest)), default=batch)
         if gcd(other, devices) > replicas:
             yield case.changed(global_batch=other), found.sample_s / MUCH_BETTER
     for others in _near(nodes, 1):
