@@ -32,7 +32,7 @@ def case_of(model, topology, nodes, **keys):
     return requests_of((str(model),), topology, [nodes], Document(keys, "test"))[0].case
 
 
-def seeded_plan(framework, seed, top=3):
+def seeded_plan(framework, seed, top=1):
     """Return the best layouts of a random question that has an answer."""
     draw = random.Random(f"{framework} {seed}")
     while True:

@@ -64,7 +64,9 @@ def test_the_search_equals_brute_force_and_its_bounds_hold(config, model, topolo
             continue
         seconds, tried = sample_s(case), tried + 1
         trial = Trial(layout, case.config, case.config.batch)
-        assert bounds.sample_s(trial) <= seconds * (1 + NOT_WORTH), layout
+        assert max(bounds.sample_s(trial), bounds.with_stragglers_s(trial, case.job())) <= seconds * (1 + NOT_WORTH), (
+            layout
+        )
         assert not case.architecture or bounds.memory(trial) <= memory_of(case.job()).high, layout
         family = family_of(layout)
         families[family] = min(families.get(family, math.inf), seconds)

@@ -39,6 +39,8 @@ NEGLIGIBLE_DELAY = 0.003
 # Transfers that wait for one another overlap the next layer's, which a stretched layer cannot show. It stands for the
 # others only while they take less than this share of the compute.
 LIGHT_CHAINS = 0.3
+# Nor does it where they delay the exchanges by more than this share of the compute: which meet then matters.
+HEAVY_SHARING = 0.5
 
 SERVES: dict[Axis, Parallelism] = {
     "world": "dp", "dp": "dp", "expert_dp": "dp", "tp": "tp", "expert_tp": "tp", "cp": "cp", "ep": "ep", "pp": "pp",
@@ -207,6 +209,8 @@ class StepBuilder:
             del self._stretches[0]
 
     def _may_stretch(self) -> bool:
+        if self._delay_s > HEAVY_SHARING * self._device_s:
+            return False
         return not self._chained or self._sent_s < LIGHT_CHAINS * (self._device_s - self._pass_began_s)
 
     def _folds(self, start: int, end: int) -> bool:

@@ -17,11 +17,13 @@ from traincast.collectives.mesh import Stride
 from traincast.config.resolve import JobConfig
 from traincast.config.settings import ABOUT
 from traincast.devices.op import Operation
-from traincast.engine.scale_factors import ScaleFactors
+from traincast.engine.scale_factors import ScaleFactors, slowest_of
 from traincast.network.traffic import Floats
 from traincast.predict.case import Case
 from traincast.strategies.across_sites import least_crossing_s, placement
+from traincast.strategies.build import bookkeeping_of, strategy_of
 from traincast.strategies.chunks import cuts_among
+from traincast.strategies.jitter import jitter_of
 from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import passes_of
 from traincast.strategies.memory import Memory
@@ -164,12 +166,12 @@ class Bounds:
             return [(self.outline(trial, recompute), 1.0)]
         return [(self.outline(trial), 1 - share), (self.outline(trial, "full"), share)]
 
-    def sample_s(self, trial: Trial, *, with_traffic: bool = True) -> float:
+    def sample_s(self, trial: Trial, *, with_traffic: bool = True, stretch: float = 1.0) -> float:
         """Return no more than the step takes, over its samples."""
         mix, split = self._mix(trial), trial.split
         sketch, passes = mix[0][0].sketch, split.accumulation
         batch = split.batch or sketch.batch
-        scale = 1.0 if batch == sketch.batch else TILING * batch / sketch.batch
+        scale = stretch if batch == sketch.batch else TILING * batch / sketch.batch
         if self.stand_in.balanced or (split.pp > 1 and not trial.is_cut):
             scale *= self.stand_in.shared_out
         step_s = scale * sum(outline.step_s * part for outline, part in mix)
@@ -190,6 +192,15 @@ class Bounds:
                 self.stand_in.shared_out * _update_s(sketch, self.sharing(trial), trial.value("offload")) / split.pp
             )
         return step_s * split.pp / (sketch.job.mesh.dp * passes * batch)
+
+    def with_stragglers_s(self, trial: Trial, job: Job) -> float:
+        """Return a bound on a sample's time that counts the job's jitter and bookkeeping, which stretch its kernels."""
+        if job.parts or not job.workload.model:
+            return 0.0
+        stretch = 1 + bookkeeping_of(job, strategy_of(job)) * self.scales.bookkeeping
+        stretch *= slowest_of(job.ranks, jitter_of(job) * self.scales.jitter)
+        busy_share = min(outline.sketch.busy_share for outline, _ in self._mix(trial))
+        return self.sample_s(trial, stretch=1 + (stretch - 1) * busy_share)
 
     def memory(self, trial: Trial) -> float:
         """Return no more than the high end of what the fullest GPU needs."""

@@ -254,7 +254,7 @@ class _Search:
                 self._add_layout(trial._replace(sketched=trial.split.batch), ladder, is_first=is_first)
                 return
             if fits_safely(case):
-                self._push(bound_s, layout.choices, None)
+                self._push(max(bound_s, self.bounds.with_stragglers_s(layout, case.job())), layout.choices, None)
                 return
             needed = memory_of(case.job()).high
         self.too_big.append((needed, layout.choices))
