@@ -79,3 +79,42 @@ def test_the_fastest_measured_layout_wins_a_plan_at_its_measured_time():
     best = json.loads(done.stdout)[0]
     assert (best["tp"], best["batch"], best["step_s"]) == (4, 2, pytest.approx(2.0, rel=0.01))
     assert "contradicts" not in done.stderr
+
+
+def test_twice_linear_scaling_at_one_global_batch_is_not_carried_on():
+    done = run(f"predict {L8} --tp 2 --json", "nodes,gpus,tp,batch,step_s\n1,8,2,1,4.0\n2,16,2,1,1.0\n")
+    assert "on 16 devices (tp 2) is" in done.stderr
+    assert "200% of linear scaling from 8 to 16 GPUs" in done.stderr
+    assert json.loads(done.stdout)[0]["step_s"] > 4.0 / 2
+
+
+def test_a_row_that_states_no_sequence_may_have_had_a_short_one():
+    # At 128 tokens this is 25% of the peak, and at GPT-3's 2,048 four times the peak.
+    table = "layers,hidden,heads,gpu,nodes,gpus,global_batch,step_s,sequence\n24,1024,16,A100,1,8,256,0.13,{}\n"
+    assert "impossible" not in run("extrapolate runs.csv", table.format("")).output
+    with pytest.raises(InputError, match="impossible"):
+        run("extrapolate runs.csv", table.format(2048))
+
+
+@pytest.mark.parametrize("rate", [9_000, 30_000])
+def test_a_run_on_small_images_is_told_to_state_their_size(rate):
+    rows = f"resnet50,512,fp32,V100,ethernet,25,1,1,{rate}\nresnet50,512,fp32,V100,ethernet,25,1,8,\n"
+    assert "smaller than 224 pixels, give image_size" in run("extrapolate runs.csv", SERIES + rows).output
+    stated = run("extrapolate runs.csv", SERIES.replace("\n", ",image_size\n") + rows.replace("\n", ",32\n")).output
+    assert "impossible" not in stated
+    assert "give image_size" not in stated
+
+
+def test_a_trace_without_shapes_is_bounded_by_its_own_kernels(data):
+    # Its step is about 100 ms on this very GPU.
+    command = f"predict {data}/traces/kineto/resnet50-ddp-1xv100.json.gz -t dgx1-v100 --batch 32 --measured runs.csv"
+    with pytest.raises(InputError, match="impossible: at 10 times the speed of its traced kernels"):
+        run(command, "nodes,gpus,step_s\n1,8,0.002\n")
+    assert run(command, "nodes,gpus,step_s\n1,8,0.04\n").exit_code == 0
+
+
+def test_a_vits_sequence_must_agree_with_its_image_size():
+    settings = {"image_size": 384, "sequence": (384 // 16) ** 2 + 1}
+    assert len(traincast.predict("vit-base", "dgx-a100", 1, settings)) == 1
+    with pytest.raises(InputError, match="an image_size of 384 makes it 577"):
+        traincast.predict("vit-base", "dgx-a100", 1, settings | {"sequence": 100})

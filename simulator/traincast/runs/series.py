@@ -173,9 +173,7 @@ def _check_possible(row: Row, built: BuiltRun, step_s: float) -> None:
     """Raise InputError for a row that passes a physical limit, however its empty cells are filled."""
     job, case = built.job, built.run.case
     device = None if built.run.stands_in else case.device(job)
-    least_work = (
-        1.0 if case.settings.sequence or format_of(row.table) is TRANSFORMER or not job.workload.model else SHORT
-    )
+    least_work = SHORT if job.workload.model and not (row.text("sequence") or case.settings.sequence) else 1.0
     if device and not row.text("precision"):
         least_work *= min(1.0, device.peak_flops(job.workload.precision) / device.peak_flops("fp16"))
     try:

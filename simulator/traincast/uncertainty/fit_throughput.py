@@ -50,6 +50,11 @@ class MeasuredRun:
     response: Response
     step_s: float  # the median of its repeats
 
+    @property
+    def pass_s(self) -> float:
+        """The step's time for each micro-batch, which linear scaling keeps, whether it is strong or weak."""
+        return self.step_s / self.response.job.config.accumulation
+
 
 def fit_uncertainty(points: Sequence[tuple[Job, float]], priors: Priors = PRIORS) -> Posterior:
     """Return what is known of any related job, given jobs and their measured samples/s. Raises InputError."""
@@ -79,26 +84,26 @@ def _superlinear(runs: Sequence[MeasuredRun]) -> tuple[MeasuredRun, str] | None:
 
     Of a larger run and the best smaller one, that is the one further from its expected step.
     """
-    work = {run: (run.response.job.workload.compute_s, _software(run.response.job)) for run in runs}
+    work = {run: _software(run.response.job) for run in runs}
     parts = {run: parts_of(run.response.job).items() for run in runs}
     for run in runs:
         job = run.response.job
-        # In these each GPU does the same work in a step, with the same software and kind of links.
+        # In these each GPU does the same work in a pass, with the same software and kind of links.
         alike = (one for one in runs if work[one] == work[run] and parts[one] <= parts[run])
         smaller = [one for one in alike if one.response.job.ranks < job.ranks]
-        best = min(smaller, key=lambda one: one.step_s, default=None)
-        if best is None or best.step_s < SUPERLINEAR * run.step_s:
+        best = min(smaller, key=lambda one: one.pass_s, default=None)
+        if best is None or best.pass_s < SUPERLINEAR * run.pass_s:
             continue
         expected_s = {one: simulate(one.response.program).step_s for one in (run, best)}
         if best.step_s / run.step_s > SUPERLINEAR * expected_s[best] / expected_s[run]:  # sharding can gain some
             odd = max(expected_s, key=lambda one: abs(math.log(one.step_s / expected_s[one])))
-            scaling = f"{best.step_s / run.step_s:.0%} of linear scaling from {best.response.job.ranks:,} devices"
-            return odd, f"would mean {scaling} to {job.ranks:,}, so it was left out; check its batch and its GPUs"
+            scaling = f"{best.pass_s / run.pass_s:.0%} of linear scaling from {best.response.job.ranks:,}"
+            return odd, f"would mean {scaling} to {job.ranks:,} GPUs, so it was left out; check its batch and its GPUs"
     return None
 
 
 def _software(job: Job) -> object:
-    return job.config.changed(nodes=None, devices_per_node=None, servers=None)
+    return job.config.changed(nodes=None, devices_per_node=None, servers=None, global_batch=None, accumulation=None)
 
 
 def _layout(job: Job) -> object:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from traincast.devices.device import Device
-from traincast.devices.roofline import least_arithmetic_s
+from traincast.devices.roofline import ARITHMETIC, least_arithmetic_s
 from traincast.engine.simulate import simulate
 from traincast.errors import InputError
 from traincast.strategies.build import build_program
@@ -17,6 +17,7 @@ from traincast.units import counted, format_seconds
 
 # A job may send this share of the bytes that we count: in 16 bits, or with reduction in the switches.
 LEAST_SENT_SHARE = 0.5
+MOST_KERNEL_GAIN = 10  # no precision or library makes a trace's own products this many times as fast
 SLIP_WITHIN = 1.6  # a slip is named if it would bring a figure within this ratio of the expected one
 LEAST_SLIP = 3.0  # below this ratio, a possible figure is likelier to be true than a slip
 _USUAL_SLIPS = "The usual slips are a micro-step for a step, one GPU's figure, the unit, the batch and the precision"
@@ -49,10 +50,12 @@ class Verdict:
         if times < 1.5:
             gap = f"{times - 1:.0%} {self.outcome}er than"
         measured, low, high = map(format_seconds, (self.measured_s, self.low_s, self.high_s))
-        slip = likely_slip(self.job, self.times_slower) if times > LEAST_SLIP else ""
+        split = [f"{axis} {size}" for axis in ("tp", "cp", "pp", "ep") if (size := getattr(self.job.mesh, axis)) > 1]
+        where = counted(self.job.ranks, "device") + (f" ({', '.join(split)})" if split else "")
+        advice = _advice(self.job, self.times_slower) if times > LEAST_SLIP else ""
         return (
-            f"The measured run of {self.job.workload.name} on {counted(self.job.ranks, 'device')} is {gap} this "
-            f"hardware should be: {measured} a step, against {low} to {high}.{f' Likely slip: {slip}.' if slip else ''}"
+            f"The measured run of {self.job.workload.name} on {where} is {gap} this hardware should be: "
+            f"{measured} a step, against {low} to {high}.{f' {advice}.' if advice else ''}"
         )
 
 
@@ -76,16 +79,27 @@ def check_possible(job: Job, device: Device | None, measured_s: float, least_wor
         arithmetic_s = 1 / sum(share / max(seconds, 1e-12) for share, seconds in times)  # were the work shared by speed
         passes = job.pipeline.microbatches / job.pipeline.stages
         limits[f"{device.name}'s peak in {workload.precision}"] = least_work * arithmetic_s * passes
+        if not any(op.flops for op in workload.ops):  # a trace without shapes
+            traced_s = sum(op.seconds for op in workload.ops if op.kind in ARITHMETIC)
+            limits[f"{MOST_KERNEL_GAIN} times the speed of its traced kernels"] = traced_s * passes / MOST_KERNEL_GAIN
     if not job.guessed & {"model", "network", "strategy"}:
         limits["the network's line rate"] = LEAST_SENT_SHARE * Response(job, program).floor_s
     for limit, least_s in limits.items():
         if measured_s < least_s:
-            slip = likely_slip(job, measured_s / simulate(program).step_s)
-            advice = f"Likely slip: {slip}" if slip else _USUAL_SLIPS
+            advice = _advice(job, measured_s / simulate(program).step_s, _USUAL_SLIPS)
             raise InputError(
                 f"a step of {format_seconds(measured_s)} is impossible: at {limit} it takes at least "
                 f"{format_seconds(least_s)}. {advice}"
             )
+
+
+def _advice(job: Job, times_slower: float, otherwise: str = "") -> str:
+    """Return what may explain a figure that is far off: a slip, or smaller images than were assumed."""
+    slip, pixels = likely_slip(job, times_slower), job.workload.image_size
+    sentences = [f"Likely slip: {slip}" if slip else otherwise]
+    if times_slower < 1 and pixels and not job.config.image_size:
+        sentences.append(f"If its images are smaller than {pixels} pixels, give image_size")
+    return ". ".join(filter(None, sentences))
 
 
 def likely_slip(job: Job, times_slower: float) -> str:

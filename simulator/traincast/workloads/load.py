@@ -201,7 +201,7 @@ def _model_facts(source: str | _File, device: Device, image_size: int | None, *,
         "precision": usual_precision(work, has_tf32=bool(device.tf32_flops), has_bf16=bool(device.bf16_flops)),
         "batch": 32 if not decodes else 8 if model.hidden <= 1024 and model.positions else 1,
     }
-    sequence = (image_size // model.patch) ** 2 + 1 if image_size and model.patch else model.sequence
+    sequence = _image_tokens(model, image_size) if image_size and model.patch else model.sequence
     own = {
         "images": 1 if image_size and model.vision else None,
         "frozen_precision": (fine_tuned and model.quantised) or None,
@@ -209,11 +209,18 @@ def _model_facts(source: str | _File, device: Device, image_size: int | None, *,
     return WorkloadFacts(checked(usual).changed(sequence=sequence, **own), has_shape=True)
 
 
+def _image_tokens(model: Architecture, image_size: int) -> int:
+    """Return a ViT's sequence: its patches, and the class token."""
+    return (image_size // model.patch) ** 2 + 1
+
+
 @lru_cache(maxsize=256)
 def _transformer(source: str | _File, device: Device, config: JobConfig, domain_gpus: int) -> Workload:
     found = _architecture(source)
     assert found
     name, model = found
+    if config.image_size and model.patch and config.sequence != (own := _image_tokens(model, config.image_size)):
+        raise InputError(f"sequence: an image_size of {config.image_size} makes it {own:,}; leave one out")
     if config.images:
         if not model.vision:
             raise InputError(f"images: {name} has no vision encoder")
