@@ -68,7 +68,7 @@ _DISTRIBUTED_OPTIMIZER: Defaults = {
     "bucket_size": 160_000_000,  # Megatron's 40 million parameters
 }
 _PYTORCH = Framework(
-    "(py)?torch",
+    "(py)?torch|torchtune|lightning|litgpt|nanogpt",
     general=True,
     weights="autocast",
     plain_modules=True,
@@ -81,7 +81,7 @@ _PYTORCH = Framework(
 # Trainer, TRL and Accelerate, on DDP or FSDP.
 _HUGGING_FACE = replace(
     _PYTORCH,
-    spellings="hugging ?face|hf|transformers|trl|accelerate",
+    spellings="hugging ?face|hf|transformers|trl|accelerate|peft|axolotl|llama ?factory",
     repeats_keys=False,
     root_unit=False,
     defaults={"reduce_each_pass": False, "gather_each_pass": True},

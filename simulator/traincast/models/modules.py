@@ -13,6 +13,7 @@ from traincast.config.choices import Precision
 from traincast.config.frameworks import Framework
 from traincast.config.resolve import JobConfig
 from traincast.devices.op import Op
+from traincast.devices.roofline import SMALL_LAUNCH_S
 from traincast.models.architecture import Architecture, Mlp
 from traincast.models.tape import FP32, Compute, Item, OpMaker, Send, Tape, TrainedTensor
 
@@ -287,9 +288,10 @@ class Modules:
     ) -> None:
         """`forward`, `backward` and `saves` are bytes."""
         ahead, back = FUSED_KERNELS if self.fused else unfused
-        tape.add(
-            [self.ops.stream(name, forward, kernels=ahead)], [self.ops.stream(name, backward, kernels=back)], saves
-        )
+        ops = [self.ops.stream(name, forward, kernels=ahead), self.ops.stream(name, backward, kernels=back)]
+        if not self.fused:  # PyTorch's own elementwise kernels need no plan
+            ops = [replace(op, launch_s=op.kernels * SMALL_LAUNCH_S) for op in ops]
+        tape.add([ops[0]], [ops[1]], saves)
 
     def activation(self, tape: Tape, name: str, elements: int, *, gated: bool = False) -> None:
         """`elements` are those of its output."""

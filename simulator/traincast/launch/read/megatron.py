@@ -195,9 +195,8 @@ def _splits(options: GivenOptions, job: UsersJob) -> None:
         ep_dispatch=_DISPATCHERS.get(options.word("moe_token_dispatcher_type") or "allgather"),
         ep_overlap=options.on("overlap_moe_expert_parallel_comm") or None,
         routing="balanced" if options.on("moe_router_force_load_balancing") else "real",
+        grouped_experts=bool(options.on("moe_grouped_gemm")),
     )
-    if not options.on("moe_grouped_gemm"):
-        job.unmodelled.append("experts in a loop (moe_grouped_gemm is off)")
 
 
 def _pipeline(options: GivenOptions, job: UsersJob) -> None:
