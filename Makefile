@@ -3,13 +3,15 @@ PYTHON ?= python3
 DEMO := .venv-demo
 OLDEST := .venv-oldest
 VENV ?= .venv
+LAUNCHERS := .venv-launchers
+PYTHON_3_12 ?= python3.12
 SCRATCH ?= .venv-scratch
 OLD_TORCH ?= 2.4.1 2.6.0 2.9.1
 
 # Packages are installed uncompiled, so let Python keep the bytecode of what the tests import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-frameworks test-oldest test-old-torch test-torchtitan lint
+.PHONY: demo test test-launchers test-frameworks test-oldest test-old-torch test-torchtitan lint
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/traincast run four-cnns -o out/four-cnns
@@ -20,6 +22,10 @@ test: $(VENV)/.installed
 # The slow checks against real software: PyTorch and its trainers, SimGrid, pip and the testbed.
 test-frameworks: $(VENV)/.installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/pytest -q -n 2 --dist loadfile -m frameworks
+
+# Seeded plans against Megatron's and torchtitan's own validators. CI leaves this out: it takes 8 GB and some minutes.
+test-launchers: $(LAUNCHERS)/.installed
+	$(LAUNCHERS)/bin/pytest -q -p no:cacheprovider tests/launch/against_validators.py
 
 # Every command once, on the lowest version that pyproject.toml allows of each dependency.
 test-oldest: $(OLDEST)/.installed
@@ -52,6 +58,13 @@ lint: $(VENV)/.installed
 $(DEMO)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/pip install -q -e .
+	touch $@
+
+# torchtitan's newest release pins kernel libraries that its validators do not need.
+$(LAUNCHERS)/.installed: pyproject.toml
+	$(PYTHON_3_12) -m venv $(LAUNCHERS)
+	$(LAUNCHERS)/bin/pip install -q --no-compile -e . pytest hypothesis megatron-core torchtitan
+	$(LAUNCHERS)/bin/pip install -q --no-compile --no-deps --upgrade torchtitan
 	touch $@
 
 $(OLDEST)/.installed: pyproject.toml

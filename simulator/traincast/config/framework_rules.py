@@ -220,8 +220,8 @@ def broken_rules(job: JobConfig, model: ModelTraits) -> Iterator[BrokenRule]:
     rules = RULES[job.framework]
     for key, values in rules.offers.items():
         if (value := getattr(job, key)) not in values and ABOUT[key].applies(job):
-            keys = (key, needs) if (needs := ABOUT[key].needs) and job.origins[key] != "given" else (key,)
-            yield BrokenRule(keys, f"{job.framework} cannot run {key} {str(value).lower()}")
+            own = (key, needs) if (needs := ABOUT[key].needs) and job.origins[key] != "given" else (key,)
+            yield BrokenRule(own, f"{job.framework} cannot run {key} {str(value).lower()}")
     for keys, applies, cause in rules.refusals:
         if applies(job, model):
             yield BrokenRule(keys, f"{job.framework} {cause}")

@@ -35,7 +35,7 @@ def launch_of(case: Case) -> Launch | None:
     write, written = WRITERS[config.framework]
     launch, passed_on = write(case), f"{written} {_COMMON}".split()
     launch.differences += [f"It will not run as timed: {rule.sentence}." for rule in rules_broken_by(case)]
-    usual = {key: declared.default for key, declared in Settings.model_fields.items()} | config.trainer.defaults
+    usual = {key: declared.default for key, declared in Settings.model_fields.items()} | dict(config.trainer.defaults)
     unwritten = [
         key
         for key, value in case.settings.stated.items()

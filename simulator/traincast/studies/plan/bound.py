@@ -303,7 +303,7 @@ def _outline(sketch: Sketch, config: JobConfig, byte_s: Floats, paces: Floats) -
     trained, frozen, saved, _ = sizes[owners == owners[-1]].sum(axis=0).tolist()
     ends.append(_Stage(trained, frozen, saved, sketch.bytes[-1, 3]))
     share = sizes[0, 0] / (sizes[:, 0].sum() or 1) if schedule.flushes and not config.splits_backward else 0.0
-    return Outline(sketch, float(step_s), tuple(ends), (share, *first_s))
+    return Outline(sketch, float(step_s), tuple(ends), (share, first_s[0], first_s[1]))
 
 
 @lru_cache(maxsize=1024)

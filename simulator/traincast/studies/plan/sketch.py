@@ -94,7 +94,7 @@ class Sketch:
             (one.parameter_bytes, one.frozen_bytes, one.activation_bytes, one.working_bytes)
             for one in self.workload.blocks
         ]
-        return np.array(rows)[self._rows]
+        return np.array(rows, dtype=np.float64).take(self._rows, axis=0)
 
     @cached_property
     def units(self) -> list[tuple[Unit, int]]:
