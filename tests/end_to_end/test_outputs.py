@@ -83,3 +83,16 @@ def test_a_file_that_was_edited_is_kept_beside_the_new_one(command):
     with pytest.warns(UserWarning, match="kept as out.earlier-1.yaml"):
         run(command)
     assert Path("out.earlier-1.yaml").read_text() == edited != Path("out.yaml").read_text()
+
+
+def test_measurements_typed_into_an_extrapolated_table_are_kept():
+    command, table, output = "extrapolate runs.csv -o out.csv", Path("runs.csv"), Path("out.csv")
+    table.write_text(table.read_text() + "alexnet,128,1,2,\nalexnet,128,1,4,\n")
+    run(command)
+    table.write_text(table.read_text().replace(",1,2,", ",1,2,5500"))  # filling in the input loses nothing
+    run(command)
+    assert not list(Path().glob("out.earlier*"))
+    output.write_text(typed := output.read_text().replace(",1,4,", ",1,4,9900"))
+    with pytest.warns(UserWarning, match="kept as out.earlier-1.csv"):
+        run(command)
+    assert Path("out.earlier-1.csv").read_text() == typed != output.read_text()

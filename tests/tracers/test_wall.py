@@ -169,6 +169,30 @@ def test_without_the_wall_nothing_is_deleted_and_no_checkpoint_is_written(tmp_pa
     assert (out / FAKE_FILE).exists()
 
 
+def test_without_the_wall_nothing_is_deleted_before_torch_is_imported(tmp_path, work):
+    script = [sys.executable, "-c", "import shutil; shutil.rmtree('ckpt')"]
+    done = run(*FAKE, "--unprotected", "-o", tmp_path / "out", "--", *script, status=1, **work)
+    assert "may not delete or replace a real file" in done.stderr
+
+
+TWO_BLOCKS = """
+import torch
+from traincast_tracers import FakeTracer
+for width in (64, 128):
+    with FakeTracer(f"width-{width}") as tracer:
+        tracer.record(torch.nn.Linear(width, width), torch.randn(4, width))
+"""
+
+
+def test_of_a_scripts_own_recordings_the_last_comes_out_and_that_is_said(tmp_path, work):
+    done = run(*FAKE, "--name", "mine", "-o", tmp_path / "out", "--", sys.executable, "-c", TWO_BLOCKS, **work)
+    assert "keeps only the last" in done.stderr
+    assert "no trace was written" not in done.stderr
+    recording = (tmp_path / "out" / FAKE_FILE).read_text()
+    assert "[128,128]" in recording
+    assert '"mine"' in recording
+
+
 @needs_root
 def test_a_recording_that_cannot_be_written_is_a_failure(tmp_path):
     (tmp_path / "out").mkdir()

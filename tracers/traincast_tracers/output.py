@@ -146,6 +146,7 @@ def write_fake(folder: Path, recording: dict[str, Any]) -> None:
     """Write a fake recording, and keep an earlier one that differs. Raises UsageError if that fails."""
     path, text, kept = folder / FAKE_FILE, fake_text(recording), None
     try:
+        folder.mkdir(parents=True, exist_ok=True)  # with no wall, the script may have removed it
         with draft_of(path) as draft:
             draft.write_text(text)
             if path.exists() and path.read_bytes() != text.encode():

@@ -29,6 +29,7 @@ from traincast_tracers.watch import Watch
 
 MAX_UPDATES = 64  # by one optimiser in a step; past that, the one that ended steps is taken to have retired
 
+TAKEN_OVER = "the script has its own Tracer, which takes over"
 armed: list[Callable[[str], None]] = []  # each ends a recording that `traincast trace` started, given a reason
 
 
@@ -202,4 +203,4 @@ def arm() -> None:
 def stand_down() -> None:
     """Give way to a script that uses the context manager itself."""
     while armed:
-        armed.pop()("the script has its own Tracer, which takes over")
+        armed.pop()(TAKEN_OVER)

@@ -43,7 +43,9 @@ def extrapolate(
     if len(errors) == len(answers):
         raise errors[0]
     if output:
-        write_files({output: series.filled_csv(given, answers)}, marks=series.ADDED_COLUMNS[:1], inputs=[table])
+        contents = {output: series.filled_csv(given, answers)}
+        edited = [output] if series.holds_more(output, given) else []
+        write_files(contents, marks=series.ADDED_COLUMNS[:1], inputs=[table], edited=edited)
     estimates = {row: one for row, one in zip(given.rows, answers, strict=True) if not isinstance(one, InputError)}
     surprises = [f"Line {row.line}: {one.surprise}" for row, one in estimates.items() if one.surprise]
     for line in surprises[:SHOWN_SURPRISES]:

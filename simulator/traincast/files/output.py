@@ -5,7 +5,7 @@ import io
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from traincast.errors import InputError, InputWarning
@@ -22,24 +22,31 @@ def sealed(text: str) -> str:
     return f"{text}{_SEAL}{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}\n"
 
 
-def _keep_if_edited(path: Path, new: bytes) -> None:
-    """Rename a file that a sealed one is about to replace, unless its own seal is whole."""
-    if _SEAL.encode() not in new[-KIB:] or not path.exists():
-        return
-    old = path.read_bytes()
-    if old and old != sealed(old.decode(errors="replace").rpartition(_SEAL)[0]).encode(errors="replace"):
-        names = (path.with_stem(f"{path.stem}.earlier-{number}") for number in itertools.count(1))
-        kept = path.rename(next(name for name in names if not name.exists()))
-        warnings.warn(f"{path} may have been edited, so it is kept as {kept}.", InputWarning, stacklevel=2)
+def _has_broken_seal(path: Path, new: bytes) -> bool:
+    """Tell whether a sealed file is about to replace one whose own seal is not whole."""
+    if _SEAL.encode() not in new[-KIB:] or not path.exists() or not (old := path.read_bytes()):
+        return False
+    return old != sealed(old.decode(errors="replace").rpartition(_SEAL)[0]).encode(errors="replace")
+
+
+def _set_aside(path: Path) -> None:
+    names = (path.with_stem(f"{path.stem}.earlier-{number}") for number in itertools.count(1))
+    kept = path.rename(next(name for name in names if not name.exists()))
+    warnings.warn(f"{path} may have been edited, so it is kept as {kept}.", InputWarning, stacklevel=2)
 
 
 def write_files(
-    contents: Mapping[Path, str | bytes], *, marks: Sequence[str] | None, inputs: Iterable[Path] = ()
+    contents: Mapping[Path, str | bytes],
+    *,
+    marks: Sequence[str] | None,
+    inputs: Iterable[Path] = (),
+    edited: Container[Path] = (),
 ) -> None:
     """Write every file beside its target first, and only then move them all into place.
 
     A file is replaced only if it is empty, or shares one of `marks` with its new content, as an earlier output of the
-    same kind does. With None the caller vouches for the targets. An edited file is kept beside a `sealed` one.
+    same kind does. With None the caller vouches for the targets. A file that is among `edited`, or was edited since
+    it was `sealed`, is kept beside the new one.
     Raises InputError if a target is unrelated, one of `inputs` or not a plain file, or cannot be written.
     """
     encoded = {path: one.encode(errors="replace") if isinstance(one, str) else one for path, one in contents.items()}
@@ -62,7 +69,8 @@ def write_files(
                 file.flush()
                 os.fsync(file.fileno())
         for path, draft in drafts.items():
-            _keep_if_edited(path, encoded[path])
+            if path in edited or _has_broken_seal(path, encoded[path]):
+                _set_aside(path)
             draft.replace(path)
     except FileExistsError as error:
         raise InputError(f"{path}: cannot be written: {error.filename} is not a folder") from None

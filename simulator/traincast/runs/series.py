@@ -5,16 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from traincast.engine.program import Program
 from traincast.engine.simulate import simulate
 from traincast.errors import InputError
+from traincast.files.output import start_of
 from traincast.files.table import Row, Table, column_name, csv_text
 from traincast.progress import tracked
 from traincast.runs.cells import Cells
 from traincast.runs.hardware import shape_of
-from traincast.runs.table_runs import TRANSFORMER, TableRun, format_of, run_of
+from traincast.runs.table_runs import TRANSFORMER, TableRun, format_of, read_runs, run_of
 from traincast.strategies.build import build_program, memory_of
 from traincast.strategies.job import Job
 from traincast.uncertainty.factors import BENCH_NETWORK, BENCH_NODE, TIME_A_NODE, TIME_MORE, TRACE_IT, parts_of
@@ -217,3 +219,19 @@ def filled_csv(table: Table, answers: Sequence[Answer]) -> str:
             ]
         rows.append([*(row.cells[at] for at in kept), *added])
     return csv_text([*(table.header[at] for at in kept), *ADDED_COLUMNS], rows)
+
+
+def holds_more(path: Path, table: Table) -> bool:
+    """Tell whether an earlier `filled_csv` has entries that the table lacks, such as measurements typed into it."""
+    if ADDED_COLUMNS[0] not in start_of(path):
+        return False
+    try:
+        earlier = read_runs(path)
+    except InputError:
+        return True
+    own = [column for column in earlier.columns if column not in ADDED_COLUMNS]
+    entries = defaultdict(set)  # by the columns that a row fills
+    for row in earlier.rows:
+        filled = tuple(filter(row.text, own))
+        entries[filled].add(tuple(map(row.text, filled)))
+    return any(rows - {tuple(map(row.text, filled)) for row in table.rows} for filled, rows in entries.items())

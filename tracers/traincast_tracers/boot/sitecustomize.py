@@ -87,6 +87,8 @@ if __name__ == "sitecustomize":
     if "TRAINCAST_TRACE" in os.environ:
         if os.environ.get("TRAINCAST_TRACE_PID") == str(os.getpid()):
             atexit.register(_call, "inject", "warn_if_untraced")
+        if _is_asked("fake") and not _is_asked("walled"):
+            _call("fake.older_files", "OlderFiles")
         if _is_asked("offline"):
             _call("fake.downloads", "explain_downloads")
         if "torch" in sys.modules:

@@ -32,9 +32,7 @@ class FakeTracer:
     def __init__(self, output: "str | os.PathLike[str]", *, batch: int | None = None, name: str | None = None) -> None:
         self._settings = Settings(os.fspath(output), batch=batch, name=name, fake=True)
         if outer := requested_fake():  # only that command's output leaves its wall
-            self._settings = dataclasses.replace(
-                self._settings, output=outer.output, walled=outer.walled, gpu=outer.gpu
-            )
+            self._settings = dataclasses.replace(outer, stop=False, batch=outer.batch or batch, name=outer.name or name)
         check_fake_folder(Path(self._settings.output))
 
     def __enter__(self) -> "FakeTracer":

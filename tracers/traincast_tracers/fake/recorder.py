@@ -17,6 +17,7 @@ from traincast_tracers.inject import requested_fake
 from traincast_tracers.model import Model, Parameter
 from traincast_tracers.progress import Progress
 from traincast_tracers.recorder import Recorder
+from traincast_tracers.script import TAKEN_OVER
 from traincast_tracers.settings import Settings, Stage
 
 MAX_GRAPH_WARMUP = 5  # steps that a script may run eagerly before it captures one; torch's own recipe takes three
@@ -176,7 +177,7 @@ class FakeRecorder(Recorder):
         """The session writes the recording, as the script or the block ends."""
 
     def _report(self, why: str) -> None:
-        if not (self.recording or self._refusal):
+        if not (self.recording or self._refusal or why == TAKEN_OVER):
             say(f"warning: {why} after {self.step} of the 2 steps that --fake takes; no trace was written")
 
     def write(self) -> None:
@@ -188,6 +189,8 @@ class FakeRecorder(Recorder):
         if recording and not requested_fake():
             output.write_fake(self._folder, recording)
         elif recording:
+            if (self._folder / output.FAKE_FILE).exists():
+                say("warning: the command makes several recordings, and --fake keeps only the last")
             try:
                 with output.draft_of(self._folder / output.FAKE_FILE) as draft:
                     draft.write_text(output.fake_text(recording))

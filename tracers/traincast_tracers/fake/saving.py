@@ -5,12 +5,9 @@ written, and the script may not delete older files.
 """
 
 import contextlib
-import errno
 import io
 import os
 import pickle
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +15,9 @@ from typing import Any
 import torch
 
 from traincast_tracers.errors import say
+from traincast_tracers.fake.older_files import OlderFiles
 from traincast_tracers.fake.values import FakeTensors, NeedsValues
+from traincast_tracers.inject import requested_fake
 from traincast_tracers.patches import Patches
 
 LARGE_FILE_BYTES = 2**26
@@ -31,7 +30,6 @@ class Recorded(BaseException):
 class Saves:
     def __init__(self, fakes: FakeTensors, *, walled: bool, may_end: Callable[[], bool]) -> None:
         self._fakes, self._walled, self._may_end = fakes, walled, may_end
-        self._started_ns: int | None = None
 
     def install(self, patches: Patches) -> None:
         patches.everywhere(torch, "save", self._save)
@@ -46,22 +44,8 @@ class Saves:
                 import numpy
 
                 patches.around(numpy.memmap, "__new__", _map_privately)
-        else:
-            self._started_ns = time.time_ns()
-            patches.keep(self)
-            sys.addaudithook(self._refuse_deletion)
-
-    def remove(self) -> None:
-        """Let files be deleted again. An audit hook itself cannot be removed."""
-        self._started_ns = None
-
-    def _refuse_deletion(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._started_ns is None or event not in ("os.remove", "os.rename"):
-            return
-        path, folder = (arguments[0], arguments[1]) if event == "os.remove" else (arguments[1], arguments[3])
-        with contextlib.suppress(FileNotFoundError):
-            if os.lstat(path, dir_fd=None if folder in (None, -1) else folder).st_mtime_ns < self._started_ns:
-                raise PermissionError(errno.EPERM, "a run on fake tensors may not delete or replace a real file", path)
+        elif not requested_fake():  # which has guarded them since Python started
+            patches.keep(OlderFiles())
 
     def _skip(self, target: object) -> None:
         """Write no checkpoint. An open file or a buffer would be left empty, so that stops the script."""
