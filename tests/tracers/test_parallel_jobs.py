@@ -85,7 +85,7 @@ def test_stop_ends_no_rank_if_one_recording_was_cut_short(folder):
 
 def test_a_rank_that_waits_in_a_collective_dies_of_sigterm(tmp_path):
     done = run(*TRACERS, "trace", "-o", tmp_path / "out", "--", sys.executable, JOBS / "stalled_peer.py", tmp_path)
-    assert int(done.stdout) == -signal.SIGTERM
+    assert int(done.stdout.split()[-1]) == -signal.SIGTERM
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def chunked_loss():
 def card():
     properties = torch.cuda.get_device_properties(0)
     names = [name for name in dir(torch._C._CudaDeviceProperties) if not name.startswith("_")]
-    print(json.dumps({name: getattr(properties, name) for name in names}, default=str))
+    print(json.dumps(vars(properties) | {name: getattr(properties, name) for name in names}, default=str))
     eager()
 
 

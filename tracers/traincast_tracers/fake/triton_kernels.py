@@ -18,7 +18,7 @@ def pretend_triton(patches: Patches, fakes: FakeTensors, card: SimpleNamespace) 
     patches.put(runtime.JITFunction, "run", lambda own, *args, **kwargs: _launch(fakes, own, *args, **kwargs))
     patches.around(runtime.Autotuner, "run", _first_configuration)
     drivers = sys.modules["triton.runtime.driver"].driver
-    patches.put(drivers, "_active", _driver(card))
+    patches.put(drivers, "active" if "active" in vars(drivers) else "_active", _driver(card))  # by its release
 
 
 def _launch(fakes: FakeTensors, kernel: Any, *args: Any, warmup: bool = False, **kwargs: Any) -> Any:
@@ -46,6 +46,7 @@ def _driver(card: SimpleNamespace) -> SimpleNamespace:
     }
     return SimpleNamespace(
         get_current_target=partial(SimpleNamespace, backend="cuda", arch=10 * card.major + card.minor, warp_size=32),
+        get_benchmarker=lambda: None,
         get_current_device=lambda: 0,
         get_current_stream=lambda *_: 0,
         get_active_torch_device=lambda: sys.modules["torch"].device("cuda", 0),
