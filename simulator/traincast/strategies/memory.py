@@ -108,7 +108,7 @@ class Moment(NamedTuple):
     temporaries: float = 0.0
 
 
-def _outside_bytes(job: Job) -> float:
+def outside_bytes(job: Job) -> float:
     """Return the context and the communicators: one for the world, and one for each group that it is split into."""
     if job.workload.on_cpu:
         return 0.0
@@ -173,7 +173,7 @@ def _unsharded_state(job: Job, stage: int) -> Memory:
         optimizer=workload.optimizer_bytes and workload.optimizer_bytes * share,
         activations=0.0,
         temporaries=_update_bytes(workload) * share,
-        outside=_outside_bytes(job),
+        outside=outside_bytes(job),
     )
 
 

@@ -209,7 +209,8 @@ class StepBuilder:
             del self._stretches[0]
 
     def _may_stretch(self) -> bool:
-        if self._delay_s > HEAVY_SHARING * self._device_s:
+        forward_s = self.timeline.device_s[self.timeline.backward_start] / self.job.pipeline.stages
+        if self._links_shared and self._delay_s > HEAVY_SHARING * max(self._device_s, forward_s):
             return False
         return not self._chained or self._sent_s < LIGHT_CHAINS * (self._device_s - self._pass_began_s)
 

@@ -18,6 +18,7 @@ from traincast.config.resolve import JobConfig
 from traincast.config.settings import ABOUT
 from traincast.devices.op import Operation
 from traincast.engine.scale_factors import ScaleFactors, slowest_of
+from traincast.fitted import FITTED
 from traincast.network.traffic import Floats
 from traincast.predict.case import Case
 from traincast.strategies.across_sites import least_crossing_s, placement
@@ -26,7 +27,7 @@ from traincast.strategies.chunks import cuts_among
 from traincast.strategies.jitter import jitter_of
 from traincast.strategies.job import Job
 from traincast.strategies.long_pipelines import passes_of
-from traincast.strategies.memory import Memory
+from traincast.strategies.memory import Memory, outside_bytes
 from traincast.strategies.offload import update_rate
 from traincast.strategies.schedules.schedule import Pipeline, Schedule
 from traincast.strategies.schedules.table import SCHEDULES
@@ -80,6 +81,7 @@ class Sharing(NamedTuple):
     slowdown: float = 0.0  # of compute beside them
     gathered_ratio: float = 0.0  # the whole gathered weights, to the trained weights as they are stored
     reduced_ratio: float = 0.0  # and the whole gradients as they are sent
+    outside: float = 0.0  # bytes of the context and the communicators
 
     @property
     def stage(self) -> int:
@@ -158,6 +160,7 @@ class Bounds:
             job = Job(sketch.workload, config, sketch.job.allocation)
             known = config.strategy in ("ddp", "fsdp") and job.mesh.stride("dp").size > 1
             self._sharings[key] = _sharing(sketch, job, self.scales) if known else Sharing(config)
+            self._sharings[key] = self._sharings[key]._replace(outside=outside_bytes(job))
         return self._sharings[key]
 
     def _mix(self, trial: Trial) -> list[tuple[Outline, float]]:
@@ -223,7 +226,8 @@ class Bounds:
             held = own.trained * gradients
             passing = held + passing if keeps_gradients else max(held, passing)
             most = max(most, ((own.trained + own.frozen) * weights, 0.0, own.trained * optimizer, passing), key=sum)
-        return Memory(*most).high
+        moving = most[3] - max(own.trained for own in mix[0][0].stages) * gradients  # gradients may have their buffers
+        return Memory(*most, slack=FITTED["memory/slack"] * max(0.0, moving), outside=sharing.outside).high
 
 
 def _update_s(sketch: Sketch, sharing: Sharing, offload: str) -> float:
