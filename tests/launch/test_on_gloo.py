@@ -1,20 +1,23 @@
-"""Small DeepSpeed and Accelerate plans really train, from their written files, on two CPU ranks over gloo."""
+"""DeepSpeed and Accelerate accept seeded plans, and small ones really train on two CPU ranks over gloo."""
 
 import json
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import yaml
 
-from launch.plans import case_of, launched, written
+from launch.plans import case_of, launched, seeded_plan, written
 from traincast.studies.plan.search import search
 from traincast.studies.sweeps.choices import with_choices
 
 pytestmark = pytest.mark.frameworks
 
 TINY = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 256}
+ADAPTERS = {"use_peft", "lora_r", "lora_target_modules"}
 PLANS = {
     "ZeRO-2": ({"framework": "deepspeed", "zero_stage": 2, "batch": 1}, "DeepSpeedZeroOptimizer"),
     "ZeRO-3 with LoRA": ({"framework": "deepspeed", "zero_stage": 3, "lora_rank": 4}, "DeepSpeedZeroOptimizer_Stage3"),
@@ -48,3 +51,26 @@ def test_a_plan_trains_as_it_was_written(trained, name):
     assert (result["steps"], result["samples"]) == (2, 4)
     assert result["loss"] == pytest.approx(5.55, abs=0.2)  # ln 256, for random tokens
     assert PLANS[name][1] in result["wrappers"]
+
+
+@pytest.mark.parametrize("framework", ["deepspeed", "huggingface"])
+def test_25_seeded_plans_pass_the_trainers_own_validators(framework, tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    from accelerate.commands.config.config_args import load_config_from_file
+    from deepspeed.runtime.config import DeepSpeedConfig
+    from transformers import TrainingArguments
+    from transformers.training_args import OptimizerNames
+
+    for seed in range(25):
+        (case,) = seeded_plan(framework, seed)
+        folder = written(case, tmp_path / str(seed))
+        assert load_config_from_file(str(folder / "accelerate.yaml")).num_processes == case.devices
+        values = yaml.safe_load((folder / "training_args.yaml").read_text())
+        models = {"model_name_or_path", "max_length", "dtype", "attn_implementation"}
+        assert values.keys() - TrainingArguments.__dataclass_fields__.keys() - models <= ADAPTERS
+        assert OptimizerNames(values["optim"])
+        if framework == "deepspeed":
+            text = (folder / "ds_config.json").read_text().replace('"gradient_clipping": "auto",', "")
+            ranks = SimpleNamespace(get_data_parallel_world_size=lambda size=case.devices: size)
+            monkeypatch.setattr("deepspeed.comm.get_rank", lambda: 0)
+            assert DeepSpeedConfig(json.loads(text), ranks).train_batch_size == case.settings.global_batch
