@@ -84,6 +84,7 @@ WORDS: dict[str, Mapping[str, Any]] = {
     "fused_kernels": {**YES_NO, "liger|unsloth|apex|fused|triton": True},
 }
 _STRATEGIES = {
+    "local ?sgd|diloco": "local-sgd",
     "byteps": "byteps",
     "horovod|hvd": "horovod",
     r"fsdp\d?|zero ?(stage ?)?[123]|zero(?! ?(stage ?)?0)|deepspeed(?! zero)": "fsdp",
@@ -139,7 +140,9 @@ def _synchronisation(cells: Cells, stated: Mapping[str, Any], nodes: int) -> dic
         if (stated["framework"], stated["precision"]) == ("megatron-legacy", "bf16") and not zero:
             cells.notes.append("zero: Megatron-DeepSpeed's bf16 optimiser always shards its state; took 1")
             zero = 1
-        values |= {"strategy": "fsdp", "zero_stage": zero} if zero else {"strategy": "ddp"}
+        values["zero_stage"] = zero or None
+        if strategy != "local-sgd":  # there, the stage is that of an island
+            values["strategy"] = "fsdp" if zero else "ddp"
     if (fusion_mib := cells.number("fusion_mib", zero=True)) is not None:
         usual = FRAMEWORKS[stated["framework"] or "pytorch"].defaults.get("strategy")
         key, least = ("fusion_threshold", 0) if (values["strategy"] or usual) == "horovod" else ("bucket_size", 1)
