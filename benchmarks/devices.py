@@ -19,6 +19,7 @@ from statistics import median
 
 import numpy as np
 from benchmarks.doc_tables import show_table, write_table
+from benchmarks.pair_factors import learn_factors
 from benchmarks.public_data import PUBLIC_DATA
 from msgspec.structs import replace
 
@@ -26,7 +27,7 @@ from traincast.devices.catalogue import load_device, model_of
 from traincast.devices.op import Op
 from traincast.files.output import write_files
 from traincast.workloads.cnns import DEFAULT_BATCH, recorded
-from traincast.workloads.device_pairs import STEP_SIZES_S, learn_factors
+from traincast.workloads.device_pairs import STEP_SIZES_S
 from traincast.workloads.interpolate import interpolate
 from traincast.workloads.load import load_workload
 from traincast.workloads.retarget import project, retarget

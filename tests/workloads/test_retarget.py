@@ -3,12 +3,13 @@
 from dataclasses import replace as replace_field
 
 import pytest
+from benchmarks.pair_factors import learn_factors
 from msgspec.structs import replace
 
 from traincast.devices.catalogue import load_device
 from traincast.devices.op import Op
 from traincast.errors import InputError
-from traincast.workloads.device_pairs import factors_at, learn_factors
+from traincast.workloads.device_pairs import factors_at
 from traincast.workloads.interpolate import interpolate
 from traincast.workloads.retarget import retarget
 from traincast.workloads.workload import Exchange, Gradient, Input, Provenance, Traced, Workload, lone_step_seconds
