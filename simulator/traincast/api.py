@@ -68,45 +68,30 @@ def predict(
     """Return a row for each size, with the keys of `traincast predict --json` as columns.
 
     `settings` holds any keys that an experiment can set, such as `{"batch": 32, "network.link": "roce-100g"}`. A list
-    of values, or of topologies, is swept. It warns of a setting that has no effect. The workload may be a launch
-    script or a log, and `files` give further settings. The size is by default that of the files, or 1 to 16 nodes.
+    of values, or of topologies, is swept, and a combination that cannot run gets an `error`. `tokens` adds days, cost
+    and energy. It warns of a setting that has no effect. The workload may be a launch script or a log, and `files` give
+    further settings. The size is by default that of the files, or 1 to 16 times the least that the layout needs.
     """
-    from traincast.predict.case import KEYS, check_one_batch, unknown_key
-    from traincast.predict.request import Request, details, predict_row
     from traincast.report import prediction_text
-    from traincast.report.users_files import reading_notes
-    from traincast.studies.experiment import Experiment, Grid, settings_of, topology_of
-    from traincast.studies.from_files import with_files
-    from traincast.studies.sizes import warnings_of
+    from traincast.studies.comparison import compare
+    from traincast.studies.experiment import topology_of
 
     given = _document(settings or {}, "settings")
-    for key in given.data:
-        if key == "nodes" or key.partition(".")[0] not in KEYS:
-            raise given.error((key,), "give the sizes to predict() directly" if key == "nodes" else unknown_key(key))
     if (sizes := _plain(nodes)) == []:
         raise InputError("nodes: give at least one size")
-    keys = {"topology": _plain(topology)} | given.data
-    cluster = keys["topology"][0] if keys["topology"] and isinstance(keys["topology"], list) else keys["topology"]
-    unswept = replace(given, data={key: None if _is_swept(key, one) else one for key, one in given.data.items()})
-    asked = with_files([str(workload)], _paths(files), topology_of(given, value=cluster), unswept)
-    keys, sizes = dict(asked.read) | keys, sizes if nodes is not None else asked.nodes or [1, 2, 4, 8, 16]
-    swept = {key: value for key, value in keys.items() if _is_swept(key, value)}
-    fixed = {key: value for key, value in keys.items() if key not in swept}
-    document = _document(
-        {"workloads": asked.workload[0] if asked.files else workload, **fixed, "sweep": swept | {"nodes": sizes}},
-        "settings",
-    )
-    points = list(Grid(document, settings_of(Experiment, document)).points())
-    check_one_batch([point.case for point in points])
-    requests, rows, notes = [Request(point.case) for point in points], [], list[str]()
-    for point, request in zip(points, requests, strict=True):
-        (prediction, row), job = predict_row(request), point.case.job()
-        labels = {"topology": point.case.topology.name, **point.labels}
-        rows.append({"workload": str(workload)} | labels | row | details(job, prediction))
-        notes += prediction_text.notes(job, [prediction]) if point is points[-1] else prediction.notes
-    for line in (cautions := warnings_of(requests)):
+    clusters = _plain(topology)
+    topologies = [topology_of(given, value=one) for one in (clusters if isinstance(clusters, list) else [clusters])]
+    lists = {key: value for key, value in given.data.items() if _is_swept(key, value)}
+    fixed = replace(given, data={key: value for key, value in given.data.items() if key not in lists})
+    sizes = sizes if sizes is None or isinstance(sizes, list) else [sizes]
+    found = compare([str(workload)], topologies, sizes, fixed, lists, _paths(files))
+    for line in found.warnings:
         warnings.warn(line, stacklevel=2)
-    return _table(rows, keys, [*cautions, *reading_notes(asked), *notes])
+    named = {"workload": str(workload), "topology": found.ran[0].request.case.topology.name}
+    notes = replace(prediction_text.comparison_notes(found), warnings=found.warnings).every
+    notes += prediction_text.read_from(found)
+    keys = dict(found.asked.read) | {"topology": clusters} | given.data
+    return _table([named | row for row in found.rows()], keys, notes)
 
 
 def plan(

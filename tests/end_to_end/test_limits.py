@@ -138,7 +138,7 @@ SETTINGS = {
     f"predict {SMALL} --sequence {10**7}": "--sequence: .* 4194304",
     f"predict {SMALL} --set accumulation=16385": "accumulation: .* 16384",
     f"predict {SMALL} --set node.nvlink_domain={10**7}": "nvlink_domain: .* 4194304",
-    f"predict {SMALL} --set goodput.restart=5min": "use plan or run",
+    f"predict {SMALL} --set goodput.restart=5min": "needs the length of training",
     f"{PLAN} --top 51": "--top: .* 50",
     f"{PLAN} --tokens 300": "less than one step of 16,384",
     f"{PLAN} --tokens 1B --set goodput.spare_nodes={10**7}": "spare_nodes: .* 1048576",

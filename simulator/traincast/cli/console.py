@@ -9,24 +9,22 @@ from collections.abc import Iterable, Sequence
 
 from traincast.errors import InputError
 from traincast.files.text import printable
+from traincast.report.text_table import table_lines
 
 
 def say(text: str = "", *, bullet: bool = False, aside: bool = False) -> None:
-    """Print a paragraph, wrapped on a terminal. An `aside` goes to standard error."""
+    """Print a paragraph, wrapped on a terminal unless it is indented. An `aside` goes to standard error."""
     stream, line = sys.stderr if aside else sys.stdout, ("- " if bullet else "") + printable(text)
-    if stream.isatty():
+    if stream.isatty() and not line.startswith(" "):
         width = min(120, shutil.get_terminal_size().columns)
-        line = textwrap.fill(line, width, subsequent_indent="  " * bullet, break_long_words=False)
+        line = textwrap.fill(
+            line, width, subsequent_indent="  " if line.startswith("- ") else "", break_long_words=False
+        )
     print(line, file=stream)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
-    """Print columns, set right except those listed in `left`. No cell is ever cut short."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (cell.ljust(widths[at]) if at in left else cell.rjust(widths[at]) for at, cell in enumerate(line))
-        print("  ".join(cells).rstrip())
+    print("\n".join(table_lines(header, rows, left)))
 
 
 def print_json(value: object) -> None:

@@ -25,6 +25,7 @@ From = Annotated[
         "--from", metavar="FILE", help="Take settings from a launch script, a framework's file or a log; repeatable."
     ),
 ]
+Explain = Annotated[bool, Option("--explain", help="Give every note, and not only the three that matter most.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 
 

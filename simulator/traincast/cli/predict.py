@@ -1,4 +1,4 @@
-"""`traincast predict`: a quick table for one workload on one topology."""
+"""`traincast predict`: one table for a workload, over any lists of topologies, sizes and settings."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from traincast.cli.console import parse_counts, print_json, print_table, say
-from traincast.cli.options import AsJson, Assignments, From, Measured, TopologyName, flag_values, with_setting_flags
+from traincast.cli.lists import items_of, split_lists
+from traincast.cli.options import AsJson, Assignments, Explain, From, Measured, flag_values, with_setting_flags
 
 if TYPE_CHECKING:
     from traincast.predict.request import Request
@@ -20,58 +21,50 @@ def predict(
             help="A model's name, its config.json, a launch script, a log, a workload file, or traces of one job."
         ),
     ],
-    topology: TopologyName,
+    topology: Annotated[str, typer.Option("--topology", "-t", help="Ready-made names or YAML files, with commas.")],
     nodes: Annotated[
         str | None,
         typer.Option(
             help="Cluster sizes, with commas. By default 1, 2, 4, 8 and 16 times the least that the layout needs."
         ),
     ] = None,
+    tokens: Annotated[str | None, typer.Option(help="Such as 2T: adds the days, cost and energy.")] = None,
     set_: Assignments = None,
     from_: From = None,
     measured: Measured = None,
-    timeline: Annotated[Path | None, typer.Option(help="Write the last size's step as a Chrome trace.")] = None,
+    timeline: Annotated[Path | None, typer.Option(help="Write the last row's step as a Chrome trace.")] = None,
+    explain: Explain = False,
     as_json: AsJson = False,
     **settings: str | None,
 ) -> None:
-    """Predict step time, throughput and efficiency at several cluster sizes.
+    """Predict speed, memory, days and cost. Give any flag a comma list, to compare its values in one table.
 
-    Example: traincast predict resnet50 --topology dgx1-v100 --nodes 1,2,4 --set network.link=ethernet-25g
+    Example: traincast predict llama-3-8b -t aws-p5,aws-p4d --nodes 4 --tp 2,4 --global-batch 256 --tokens 300B
     """
     from traincast.network.load import topology_document
-    from traincast.predict.request import details, predict_row, surprises
-    from traincast.predict.shortfall import shortfall
-    from traincast.progress import tracked
+    from traincast.predict.request import surprises
     from traincast.report import prediction_text
-    from traincast.report.users_files import reading_notes
-    from traincast.studies.from_files import with_files
-    from traincast.studies.sizes import requests_of, warnings_of
+    from traincast.studies.comparison import compare
 
     counts, paths = None if nodes is None else parse_counts(nodes, "--nodes"), measured or []
-    asked = with_files(workload, from_ or [], topology_document(topology), flag_values(settings, set_ or []))
-    requests = requests_of(
-        asked.workload, topology, counts or ([asked.nodes] if asked.nodes else None), asked.values, paths
-    )
-    predictions, rows = zip(*[predict_row(one) for one in tracked(requests, "Simulating")], strict=True)
-    job = requests[-1].case.job()
+    values, lists = split_lists(flag_values({**settings, "tokens": tokens}, set_ or []))
+    names = items_of(topology)
+    found = compare(workload, [topology_document(name) for name in names], counts, values, lists, from_ or [], paths)
     if timeline:
-        _write_timeline(requests[-1], timeline, [Path(topology), *paths, *asked.paths])
-    for line in surprises(requests[0].evidence):
+        _write_timeline(found.ran[-1].request, timeline, [*map(Path, names), *paths, *found.asked.paths])
+    for line in surprises(found.ran[0].request.evidence):
         say(line, aside=as_json)
+    notes = prediction_text.comparison_notes(found)
     if as_json:
-        print_json([row | details(r.case.job(), one) for r, one, row in zip(requests, predictions, rows, strict=True)])
-    else:
-        for line in prediction_text.heading(requests[-1].case, job):
-            say(line)
-        say()
-        header, cells = prediction_text.table(predictions, rows)
-        print_table(header, cells, left=(len(header) - 2, len(header) - 1))
-        say()
-    for line in warnings_of(requests, paths):
-        say(f"Warning: {line}", bullet=True, aside=as_json)
-    too_big = [one.case for one, row in zip(requests, rows, strict=True) if row["fits"] is False]
-    for note in [*map(shortfall, too_big[-1:]), *reading_notes(asked), *prediction_text.notes(job, predictions)]:
-        say(note, bullet=True, aside=as_json)
+        print_json(found.rows())
+        for note in (*prediction_text.read_from(found), *notes.every):
+            say(note, bullet=True, aside=True)
+        return
+    for line in (*prediction_text.answer(found), *prediction_text.comparison_heading(found), ""):
+        say(line)
+    print_table(*prediction_text.table(found))
+    for line in ("", *notes.lines(explain=explain)):
+        say(line)
 
 
 def _write_timeline(request: "Request", path: Path, inputs: list[Path]) -> None:

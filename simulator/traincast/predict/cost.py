@@ -11,7 +11,7 @@ from traincast.predict.case import Case
 from traincast.strategies.allocation import Allocation
 from traincast.units import format_amount
 
-Pricing = Literal["rent", "buy"]
+Pricing = Literal["rent", "buy", "own"]  # what one already owns costs only what it takes to run
 
 HOURS_PER_YEAR = 365 * 24
 DEFAULT_CURRENCY = "USD"  # that of the ready-made topologies' prices
@@ -27,6 +27,8 @@ def cost_per_hour(allocation: Allocation, pricing: Pricing) -> float | None:
     groups = allocation.nodes_by_group.items()
     if pricing == "buy":
         return sum(count * _owning_a_node(allocation.cluster, group.kind).per_hour for group, count in groups)
+    if pricing == "own":
+        return sum(count * _running_a_node(allocation.cluster, group.kind) for group, count in groups)
     total = 0.0
     for group, count in groups:
         node, link = group.kind.node, group.kind.network.link
@@ -40,6 +42,12 @@ def purchase_cost(allocation: Allocation) -> float:
     """Return what the job's nodes and their share of the network cost to buy."""
     groups = allocation.nodes_by_group.items()
     return sum(count * _owning_a_node(allocation.cluster, group.kind).price for group, count in groups)
+
+
+def stated_watts(allocation: Allocation) -> float | None:
+    """Return what the job's nodes and their share of the network draw, if `purchase` states it for all."""
+    watts = [count * _watts(allocation.cluster, group.kind) for group, count in allocation.nodes_by_group.items()]
+    return sum(watts) if all(watts) else None
 
 
 def format_money(amount: float, currency: str) -> str:
@@ -62,24 +70,39 @@ def stale_prices(cases: Iterable[Case]) -> list[str]:
     ]
 
 
+def _network_share(cluster: Cluster, kind: NodeKind) -> tuple[int, float, float]:
+    """Return a node's NICs, and its share of the switch ports and of the cables."""
+    nics, trunks = 0 if cluster.size == 1 else kind.node.nics, trunk_cables(cluster) / cluster.size
+    return nics, nics + 2 * trunks, nics + trunks
+
+
+def _watts(cluster: Cluster, kind: NodeKind) -> float:
+    if not (purchase := kind.purchase):
+        return 0.0
+    nics, ports, _ = _network_share(cluster, kind)
+    return purchase.node_watts + (nics + ports) * purchase.port_watts
+
+
+def _running_a_node(cluster: Cluster, kind: NodeKind) -> float:
+    """Return an hour's power; without `purchase`, the hourly price if there is one."""
+    if kind.purchase:
+        return _watts(cluster, kind) / 1000 * kind.purchase.price_per_kwh
+    return kind.node.price_per_hour or 0.0
+
+
 def _owning_a_node(cluster: Cluster, kind: NodeKind) -> _Owning:
     """A node comes with its share of the network."""
-    topology, link = cluster.topology, kind.network.link
-    purchase, nics = kind.purchase, kind.node.nics
+    topology, link, purchase = cluster.topology, kind.network.link, kind.purchase
     if purchase is None:
         raise InputError(
             f'{topology.name}: "pricing: buy" needs purchase, with node_price, node_watts and price_per_kwh'
         )
     if link.nic_price is None or link.port_price is None or link.cable_price is None:
         raise InputError(f'{topology.name}: "pricing: buy" needs nic_price, port_price and cable_price of {link.label}')
-    if cluster.size == 1:
-        nics = 0
-    trunks = trunk_cables(cluster) / cluster.size
-    ports = nics + 2 * trunks
-    price = purchase.node_price + nics * link.nic_price + ports * link.port_price + (nics + trunks) * link.cable_price
-    watts = purchase.node_watts + (nics + ports) * purchase.port_watts
+    nics, ports, cables = _network_share(cluster, kind)
+    price = purchase.node_price + nics * link.nic_price + ports * link.port_price + cables * link.cable_price
     hours = purchase.years * HOURS_PER_YEAR * purchase.utilisation
-    return _Owning(price, price / hours + watts / 1000 * purchase.price_per_kwh)
+    return _Owning(price, price / hours + _running_a_node(cluster, kind))
 
 
 def trunk_cables(cluster: Cluster) -> float:

@@ -40,7 +40,8 @@ class Prediction:
     bottleneck: str
     methods: tuple[str, ...]  # the collectives and algorithms that ran
     basis: Basis
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # the likeliest to change a decision first
+    background: tuple[str, ...] = ()  # those of the notes that change none
 
     @property
     def samples_per_s(self) -> float | None:
@@ -93,6 +94,7 @@ def predict(
     efficiency = per_gpu_rate(job, result.step_s) / per_gpu_rate(
         baseline, simulate(build_program(baseline), scales).step_s
     )
+    background = _baseline_note(job, baseline, efficiency)
     return Prediction(
         nodes=len(job.allocation.nodes),
         devices=job.ranks,
@@ -107,13 +109,14 @@ def predict(
         methods=tuple(used),
         basis=uncertainty.basis,
         notes=(
-            *dict.fromkeys(note for part in job.parts or (job,) for note in part.workload.provenance.notes),
-            *job.allocation.cluster.topology.notes,
             *cluster_notes(job, program),
+            *job.allocation.cluster.topology.notes,
             *program.notes,
             *traffic_notes(job, program),
-            *_baseline_note(job, baseline, efficiency),
+            *dict.fromkeys(note for part in job.parts or (job,) for note in part.workload.provenance.notes),
+            *background,
         ),
+        background=tuple(background),
     )
 
 

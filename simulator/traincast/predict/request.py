@@ -72,6 +72,7 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
         "fits": case.fits(job),
         "tight": case.is_tight(job),
         "cost_per_hour": cost_per_hour(job.allocation, request.pricing),
+        "energy_kwh": None,  # of the whole training, once its length is given
         **({"purchase_cost": purchase_cost(job.allocation)} if request.pricing == "buy" else {}),
     }
 

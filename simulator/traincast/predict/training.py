@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from traincast.errors import InputError
 from traincast.files.schema import AsText, PlainNumber
+from traincast.predict.energy import power_w
 from traincast.predict.goodput import GoodputSettings, Reliability, goodputs_at_ends, reliability_of
 from traincast.predict.request import Request, Row
 from traincast.uncertainty.priors import DEVIATIONS
@@ -40,13 +41,22 @@ class Training:
     tokens: float | None = None
     goodput: GoodputSettings | None = None
 
+    @property
+    def length(self) -> str:
+        """Return `300 billion tokens` or `115 million samples`."""
+        count, unit = (self.tokens, "tokens") if self.tokens else (self.samples or 0, "samples")
+        for name in ("trillion", "billion", "million"):
+            if count >= _MULTIPLES[name]:
+                return f"{count / _MULTIPLES[name]:,.4g} {name} {unit}"
+        return f"{count:,.0f} {unit}"
+
     def reliability(self, request: Request, row: Row) -> Reliability | None:
         if not (self.goodput and row["global_batch"]):
             return None
         return reliability_of(request.case.job(), row["step_s"], row["global_batch"], self.goodput, request.pricing)
 
     def figures(self, request: Request, row: Row) -> Row:
-        """Return `train_s` and `train_cost` with their intervals, and what goodput adds to or changes in the row.
+        """Return `train_s` and `train_cost` with their intervals, `energy_kwh`, and what goodput adds or changes.
 
         Raises InputError if the model has no tokens, if they fill no step, or if the job would never finish.
         """
@@ -66,7 +76,8 @@ class Training:
         per_hour = (row | figures)["cost_per_hour"]
         for end, seconds in times.items():
             figures |= {f"{end}train_s": seconds, f"{end}train_cost": per_hour and per_hour * seconds / 3600}
-        return figures
+        watts = power_w(request.case, request.case.job())
+        return figures | {"energy_kwh": watts and watts * times[""] / 3.6e6}
 
     def assumptions(self, request: Request, row: Row) -> str:
         """Return what the training time of this row counts, and with which figures."""

@@ -7,12 +7,21 @@ import numpy as np
 
 from traincast.network.traffic import Floats
 from traincast.predict.cost import DEFAULT_CURRENCY, format_money
-from traincast.report.wording import chance_words, listed, range_words, times_as_fast, times_as_much
+from traincast.report.wording import at_most, chance_words, listed, range_words, times_as_fast, times_as_much
 from traincast.studies.decision.decide import Decision
 from traincast.studies.decision.rule import TIE, geometric_mean
 from traincast.units import format_bit_rate
 
 NOTABLE_PLACEMENT = 1.05  # a step this many times as long
+
+
+def best_of(names: Sequence[str], figures: Sequence[float], quality: str) -> tuple[int, str]:
+    """Return the place of the least figure, and `The fastest is a` or `a and b tie as the fastest, within 1%`."""
+    order = sorted(range(len(names)), key=figures.__getitem__)
+    tied = [names[at] for at in order if figures[at] <= (1 + TIE) * figures[order[0]]]
+    if len(tied) == 1:
+        return order[0], f"The {quality} is {tied[0]}"
+    return order[0], f"{listed(at_most(tied, 3))} tie as the {quality}, within {TIE:.0%}"
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,11 @@ def listed(names: Sequence[str], joint: str = "and") -> str:
     return f" {joint} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
+def at_most(names: Sequence[str], count: int) -> Sequence[str]:
+    """Return the names, or the first few and `5 more`."""
+    return names if len(names) <= count else [*names[: count - 1], f"{len(names) - count + 1:,} more"]
+
+
 def chance_words(chance: float) -> str:
     """The tails of the intervals are not known well enough for more."""
     return "over 95%" if chance > 0.95 else "under 5%" if chance < 0.05 else f"{chance:.0%}"

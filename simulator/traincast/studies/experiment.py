@@ -32,6 +32,10 @@ from traincast.predict.training import Tokens, Training
 
 VERSION = 1
 MAX_POINTS = 200_000
+# How a swept value is named, where that is not by its key.
+_SPOKEN = dict.fromkeys(("workload", "machine", "topology", "device", "network.link", "network.shape"), "{}")
+_SPOKEN |= dict.fromkeys(("strategy", "precision", "framework"), "{}")
+_SPOKEN |= {"node.nics": "{} x NIC", "network.oversubscription": "{}:1 uplinks"}
 
 
 def _switched(value: Any) -> Any:
@@ -236,7 +240,7 @@ class Grid:
             raise document.error(("sweep", "topology"), "is swept and also set; remove one of them")
         swept = [(("sweep", "topology", at), value) for at, value in enumerate(self.axes.get("topology", []))]
         self.topologies = [topology_of(document, *one) for one in swept] or [topology_of(document)]
-        self.labels = {key: _labels(key, values, self.topologies) for key, values in self.axes.items()}
+        self.labels = {key: labels_of(key, values, self.topologies) for key, values in self.axes.items()}
 
     def _entry(self, at: int, item: Any, fixed: Document) -> Entry:
         document, place = self.document, ("workloads", at)
@@ -265,7 +269,13 @@ class Grid:
             yield Point(labels, self.case(entry, values, topology))
 
 
-def _labels(key: str, values: list[Any], topologies: list[Document]) -> list[object]:
+def name_of(keys: Sequence[str], values: Sequence[object]) -> str:
+    """Return the name of a combination of swept values: `roce-100g, batch 2`."""
+    parts = (_SPOKEN.get(key, f"{key} {{}}").format(value) for key, value in zip(keys, values, strict=True))
+    return ", ".join(parts) or "predicted"
+
+
+def labels_of(key: str, values: list[Any], topologies: list[Document]) -> list[object]:
     """Return a short name for each swept value; two values never share one."""
 
     def spelt(value: Any) -> object:

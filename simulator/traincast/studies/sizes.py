@@ -14,12 +14,10 @@ from traincast.predict.caveats import caveats
 from traincast.predict.request import Request, misfits
 from traincast.runs.measured import evidence_of, left_out, read_measurements
 
-_OF_A_WHOLE_RUN = ("tokens", "samples", "epochs", "epoch_samples", "goodput")
-
 
 def requests_of(
     workload: tuple[str, ...],
-    topology: str,
+    topology: str | Document,
     nodes: Sequence[int] | None,
     values: Document,
     measured: Sequence[Path] = (),
@@ -28,10 +26,7 @@ def requests_of(
     argument = "--nodes" if values.origin == "--set" else "predict()"
     if "nodes" in values.data:
         raise values.error(("nodes",), f"is not a setting here; give the sizes to {argument} directly")
-    for key in values.data:
-        if key.partition(".")[0] in _OF_A_WHOLE_RUN:
-            raise values.error((key,), "applies to a whole training run, and predict times one step; use plan or run")
-    cluster = topology_document(topology)
+    cluster = topology_document(topology) if isinstance(topology, str) else topology
 
     def case_with(changes: dict[str, Any]) -> Case:
         lines = {**values.lines, ("nodes",): argument}

@@ -18,8 +18,9 @@ from traincast.report.sweeps.step_charts import breakdown_chart
 from traincast.report.theme import INK, MUTED, SYMBOLS, figure, log_axis, plain, series_colour
 from traincast.report.wording import chance_words, listed, share_near, times_as_fast, times_as_much
 from traincast.studies.decision.rule import TIE
+from traincast.studies.experiment import name_of
 from traincast.studies.plan.study import Choice, Plan, overshoots
-from traincast.studies.sweeps.scaling import grouped, name_of
+from traincast.studies.sweeps.scaling import grouped
 from traincast.studies.sweeps.sweep import Sweep
 from traincast.units import counted, format_amount, format_seconds
 

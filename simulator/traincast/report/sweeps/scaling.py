@@ -23,7 +23,8 @@ from traincast.report.sweeps.decision import (
 )
 from traincast.report.sweeps.model_charts import step_blocks
 from traincast.report.sweeps.step_charts import breakdown_chart
-from traincast.studies.sweeps.scaling import MAX_CURVES, MAX_FACETS, CurveKeys, Findings, Scaling, grouped, name_of
+from traincast.studies.experiment import name_of
+from traincast.studies.sweeps.scaling import MAX_CURVES, MAX_FACETS, CurveKeys, Findings, Scaling, grouped
 from traincast.studies.sweeps.sweep import Sweep
 from traincast.units import counted, format_amount, format_bytes, format_seconds
 from traincast.workloads.workload import weakest

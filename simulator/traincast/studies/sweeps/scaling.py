@@ -17,7 +17,7 @@ from traincast.studies.decision.changes import Change, single_changes
 from traincast.studies.decision.decide import Decision, Option, decide, much_faster
 from traincast.studies.decision.rule import Rule, geometric_mean
 from traincast.studies.decision.size import Reach, reach_of
-from traincast.studies.experiment import Experiment, Grid, Share, settings_of
+from traincast.studies.experiment import Experiment, Grid, Share, name_of, settings_of
 from traincast.studies.sweeps.step_detail import StepDetail, step_detail
 from traincast.studies.sweeps.sweep import Sweep, run_sweep
 from traincast.workers import Options
@@ -31,7 +31,6 @@ CONDITIONS = frozenset(
     {"image_size", "sequence", "data", "input_samples_per_s", "jitter", "bookkeeping", "overlap_slowdown"}
     | {"slow_nodes", "degraded_links", "seed", "node.tcp_bandwidth"}
 )
-_SELF_EXPLAINING = ("workload", "topology", "network.link", "strategy", "device", "precision", "network.shape")
 
 
 class Scaling(Experiment):
@@ -76,13 +75,6 @@ def run_scaling(document: Document, options: Options) -> tuple[Scaling, Sweep, F
     sweep = run_sweep(Grid(document, experiment, {"nodes": [1, 2, 4, 8, 16, 32]}), experiment, options)
     with progress("Comparing the options"):
         return experiment, sweep, _findings(sweep, experiment)
-
-
-def name_of(keys: Sequence[str], values: Sequence[object]) -> str:
-    parts = (
-        str(value) if key in _SELF_EXPLAINING else f"{key} {value}" for key, value in zip(keys, values, strict=True)
-    )
-    return ", ".join(parts) or "predicted"
 
 
 def grouped(rows: pd.DataFrame, keys: list[str]) -> Iterator[tuple[str, pd.DataFrame]]:
