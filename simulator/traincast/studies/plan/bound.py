@@ -303,7 +303,10 @@ def _outline(sketch: Sketch, config: JobConfig, byte_s: Floats, paces: Floats) -
         trained, frozen, _, _ = sizes[owners == stage].sum(axis=0).tolist()
         few = min(microbatches, 2 * stages) if virtual == 1 or microbatches % stages == 0 else microbatches
         held = _first_forwards(schedule, pipeline._replace(microbatches=few), stage)
-        ends.append(_Stage(trained, frozen, sum(sizes[chunk, 2] * count for chunk, count in held.items()), working))
+        saved = sum(sizes[chunk, 2] * count for chunk, count in held.items())
+        if len(owners) - 1 in held:  # the head's are freed before any layer works
+            saved -= sketch.bytes[-1, 2]
+        ends.append(_Stage(trained, frozen, saved, working))
     trained, frozen, saved, _ = sizes[owners == owners[-1]].sum(axis=0).tolist()
     ends.append(_Stage(trained, frozen, saved, sketch.bytes[-1, 3]))
     share = sizes[0, 0] / (sizes[:, 0].sum() or 1) if schedule.flushes and not config.splits_backward else 0.0
