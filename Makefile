@@ -39,7 +39,7 @@ test-old-torch:
 	  $(SCRATCH)/bin/pytest -q -p no:cacheprovider tests/tracers/test_findings.py tests/tracers/test_context_manager.py \
 	    tests/tracers/test_ranks.py::test_ddp_with_torchrun_inside_the_command_is_stopped_on_request \
 	    tests/tracers/test_fake_features.py::test_the_script_finds_the_gpu_that_was_asked_for \
-	    $$(test $$release = 2.4.1 || echo tests/tracers/test_parallel_jobs.py); \
+	    $$(test $$release != 2.9.1 || echo tests/tracers/on_old_torch.py); \
 	done; rm -r $(SCRATCH)
 
 # Its dependencies clash with those of the other tests. Later releases need a later torch than 2.14.
