@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from traincast.config.choices import Precision
 from traincast.devices.device import Device
 from traincast.devices.op import ELEMENT_BYTES, Op, Product
-from traincast.devices.roofline import LAUNCH_S, SMALL_LAUNCH_S, is_depthwise
-from traincast.fitted import FITTED
+from traincast.devices.roofline import SMALL_LAUNCH_S, is_depthwise
 from traincast.models.experts import grouped_slowdown
 from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload, recorded
 from traincast.workloads.from_fake.recording import FakeCall
@@ -59,10 +58,9 @@ def _launches(workload: Workload, calls: Sequence[FakeCall]) -> Iterator[float]:
 
     As for a transformer by name, a run of small kernels costs one operation, with the Python around it.
     """
-    python = FITTED["launch/transformer"] / LAUNCH_S if workload.model else 1.0
     follows_small = True
     for op, call in zip(workload.ops, calls, strict=True):
-        is_small, whole_s = op.kind in _SMALL_KINDS, op.launch_s * python
+        is_small, whole_s = op.kind in _SMALL_KINDS, op.launch_s
         eager_s = min(whole_s, SMALL_LAUNCH_S) if is_small and (follows_small or not workload.model) else whole_s
         yield {"eager": eager_s, "compiled": whole_s * COMPILED_LAUNCH_SHARE, "graph": 0.0}[call.launch]
         follows_small = is_small
