@@ -67,7 +67,7 @@ def test_the_search_equals_brute_force_and_its_bounds_hold(config, model, topolo
         assert max(bounds.sample_s(trial), bounds.with_stragglers_s(trial, case.job())) <= seconds * (1 + NOT_WORTH), (
             layout
         )
-        assert not case.architecture or bounds.memory(trial) <= memory_of(case.job()).high * (1 + 1e-9), layout
+        assert not case.architecture or bounds.memory(trial) <= memory_of(case.job()).high, layout
         family = family_of(layout)
         families[family] = min(families.get(family, math.inf), seconds)
     for at_once in (1, 3):

@@ -38,6 +38,8 @@ from traincast.units import GIB
 
 # A sample may take this share of its time in a larger micro-batch, whose products' tiles fill the GPU less evenly.
 TILING = 0.98
+# A stage may need this share of the memory that is worked out for it from the whole model's mix of dense and experts.
+UNEVEN_SHARDS = 0.995
 
 _SKETCHED = ("tp", "cp", "ep", "ep_dispatch", "cp_method", "loss", "cuda_graphs")
 _CUT = ("schedule", "virtual_stages", "embedding_slots", "balance_stages")
@@ -227,7 +229,9 @@ class Bounds:
             passing = held + passing if keeps_gradients else max(held, passing)
             most = max(most, ((own.trained + own.frozen) * weights, 0.0, own.trained * optimizer, passing), key=sum)
         moving = most[3] - max(own.trained for own in mix[0][0].stages) * gradients  # gradients may have their buffers
-        return Memory(*most, slack=FITTED["memory/slack"] * max(0.0, moving), outside=sharing.outside).high
+        return (
+            UNEVEN_SHARDS * Memory(*most, slack=FITTED["memory/slack"] * max(0.0, moving), outside=sharing.outside).high
+        )
 
 
 def _update_s(sketch: Sketch, sharing: Sharing, offload: str) -> float:
