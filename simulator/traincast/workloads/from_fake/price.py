@@ -4,7 +4,6 @@ Convolutions have no model by shape, so a network made of them is scaled as the 
 to that one's published step time. None is like a network of depthwise layers.
 """
 
-from collections.abc import Iterator, Sequence
 from math import log
 
 from msgspec.structs import replace
@@ -41,8 +40,8 @@ def fake_workload(
         workload = _with_fixed_memory_unscaled(workload, step)
     if _flops(bare, "conv") > _flops(bare, "matmul") + _flops(bare, "attention") and not _is_separable(bare):
         return _scaled_as_nearest_cnn(workload, bare, device)
-    launches = _launches(workload, step.calls)
-    ops = [replace(op, seconds=_device_s(op), launch_s=next(launches)) for op in workload.ops]
+    pairs = zip(workload.ops, step.calls, strict=True)
+    ops = [replace(op, seconds=_device_s(op), launch_s=_launch_s(op, call)) for op, call in pairs]
     workload = replace(workload, ops=tuple(ops))
     return workload.noted(_HOST_BOUND) if sum(op.launch_s for op in ops) > workload.compute_s else workload
 
@@ -53,17 +52,9 @@ def _device_s(op: Op) -> float:
     return op.seconds
 
 
-def _launches(workload: Workload, calls: Sequence[FakeCall]) -> Iterator[float]:
-    """Yield each operation's host time.
-
-    As for a transformer by name, a run of small kernels costs one operation, with the Python around it.
-    """
-    follows_small = True
-    for op, call in zip(workload.ops, calls, strict=True):
-        is_small, whole_s = op.kind in _SMALL_KINDS, op.launch_s
-        eager_s = min(whole_s, SMALL_LAUNCH_S) if is_small and (follows_small or not workload.model) else whole_s
-        yield {"eager": eager_s, "compiled": whole_s * COMPILED_LAUNCH_SHARE, "graph": 0.0}[call.launch]
-        follows_small = is_small
+def _launch_s(op: Op, call: FakeCall) -> float:
+    eager_s = min(op.launch_s, SMALL_LAUNCH_S) if op.kind in _SMALL_KINDS else op.launch_s
+    return {"eager": eager_s, "compiled": op.launch_s * COMPILED_LAUNCH_SHARE, "graph": 0.0}[call.launch]
 
 
 def _with_fixed_memory_unscaled(workload: Workload, step: FakeStep) -> Workload:
