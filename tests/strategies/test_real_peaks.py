@@ -50,6 +50,7 @@ IN_A_LOOP = {
     "experts, checkpointed": (EXPERTS, BF16 | FULL | {"batch": 8}),
     "gemma 2": (GEMMA, BF16 | {"attention": "standard", "sequence": 2048}),
     "gemma 3": (GEMMA | {"model_type": "gemma3_text", "vocab_size": 8000, "sliding_window": 1024}, BF16),
+    "gpt-2": ({"model_type": "gpt2", "n_layer": 6, "attn_pdrop": 0}, BF16 | {"sequence": 1024, "batch": 8}),
     "chunked loss": (WIDE, BF16 | {"loss": "chunked", "batch": 8}),
     "foreach adamw": (FEW_WORDS, BF16 | FULL | {"fused_optimizer": False}),
     "adafactor": (WIDE, FULL | SHORT | {"optimizer": "adafactor"}),

@@ -181,6 +181,7 @@ class Mlp:
     ffn: int  # its width
     gated: bool = False
     bias: bool = False
+    composed_gelu: bool = False  # transformers spells its activation out in eight operations, as `gelu_new`
 
     @property
     def active_ffn(self) -> int:

@@ -27,6 +27,7 @@ class Dimensions:
     head_dim: int
     ffn: int
     gated: bool = False
+    composed_gelu: bool = False
     vocabulary: int
     sequence: int
     positions: int = 0
@@ -50,7 +51,7 @@ class Dimensions:
         if self.experts and self.dense_layers > self.layers:
             raise InputError(f"dense_layers ({self.dense_layers}) cannot pass layers ({self.layers})")
         mixer = Attention(**self._shared_with(Attention))
-        dense = Layer(mixer, Mlp(self.ffn, self.gated, self.mlp_bias))
+        dense = Layer(mixer, Mlp(self.ffn, self.gated, self.mlp_bias, self.composed_gelu))
         later = Layer(mixer, replace(self.experts, gated=self.gated)) if self.experts else dense
         layers = tuple(dense if at < self.dense_layers else later for at in range(self.layers))
         return replace(Architecture(**self._shared_with(Architecture)), layers=layers)

@@ -292,7 +292,8 @@ def classic_layer(keys: Keys, **own: Any) -> Layer:
         raise InputError(f"the hidden size ({keys.hidden}) must be a multiple of the attention heads ({heads})")
     usual = {"head_dim": keys.hidden // heads, "qkv_bias": True, "output_bias": True}
     ffn = keys.size("n_inner", "ffn", 4 * keys.hidden) if "n_inner" in keys else keys.size("intermediate_size", "ffn")
-    return Layer(attention(keys, **(usual | own)), Mlp(ffn, bias=True))
+    composed = keys.get(keys.first("hidden_act", "activation_function")) == "gelu_new"
+    return Layer(attention(keys, **(usual | own)), Mlp(ffn, bias=True, composed_gelu=composed))
 
 
 def _classic(keys: Keys, layer: Layer, dropout: str, **own: Any) -> Architecture:

@@ -299,6 +299,11 @@ class Modules:
         forward, backward, saves = (count * elements * self.size for count in passes)
         self.pointwise(tape, name, forward, backward, saves, GATE_KERNELS if gated else FUSED_KERNELS)
 
+    def _composed_gelu(self, tape: Tape, name: str, elements: int) -> None:
+        """Add `gelu_new`, which saves its input, the tanh and both factors. On CUDA, autocast widens the cube."""
+        wide = elements * self.residual_size
+        self.pointwise(tape, name, 18 * wide, 28 * wide, 3 * wide + elements * self.size, (8, 12))
+
     def residual(self, tape: Tape, name: str) -> None:
         elements = self.own_tokens * self.model.hidden
         mask = 0 if not self.dropout else 1 if self.fused else 2 * self.size + 1
@@ -319,7 +324,10 @@ class Modules:
             bias=mlp.bias,
             projections=1 + mlp.gated,
         )
-        self.activation(tape, f"{name}.activation", self.tokens * own, gated=mlp.gated)
+        if mlp.composed_gelu and self.config.framework in ("huggingface", "deepspeed") and not self.fused:
+            self._composed_gelu(tape, f"{name}.activation", self.tokens * own)
+        else:
+            self.activation(tape, f"{name}.activation", self.tokens * own, gated=mlp.gated)
         self.linear(tape, f"{name}.down", own, hidden, "rows", bias=mlp.bias)
 
 

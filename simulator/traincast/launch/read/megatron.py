@@ -103,7 +103,8 @@ def _model(options: GivenOptions, job: UsersJob) -> str:
     shape = architecture_of(name)
     assert shape
     for known, one in NAMED.items():
-        if replace(one.architecture, sequence=shape.sequence, dropout=shape.dropout, omitted=()) == shape:
+        fused = replace(one, composed_gelu=False).architecture  # Megatron has its own activation
+        if replace(fused, sequence=shape.sequence, dropout=shape.dropout, omitted=()) == shape:
             if one.dropout == shape.dropout:
                 return known
             name = f"{known}:dropout={shape.dropout:d}"
