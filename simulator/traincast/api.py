@@ -46,7 +46,7 @@ class Results:
     figures: "list[go.Figure]"
     """The report's charts, in its order."""
     summary: str
-    """The answer in words."""
+    """The answer in words, with every note."""
     _page: list[Callable[[], str]] = field(default_factory=list, init=False, compare=False)
 
     def __repr__(self) -> str:
@@ -239,8 +239,9 @@ def run(experiment: Source, output: str | Path | None = None) -> Results:
         _document(experiment, "experiment") if isinstance(experiment, Mapping) else read_experiment(str(experiment))
     )
     report = run_experiment(document, None if output is None else Path(output), workers=1)
-    report.table.attrs = {"settings": document.data, "notes": [line for line in report.summary if line]}
-    results = Results(report.table, list(figures_of(report.blocks)), "\n".join(report.summary))
+    lines = report.explained or report.summary
+    report.table.attrs = {"settings": document.data, "notes": [line for line in lines if line]}
+    results = Results(report.table, list(figures_of(report.blocks)), "\n".join(lines))
     results._page.append(lambda: render_page(report.title, report.subtitle, report.blocks))
     return results
 

@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from traincast.cli.console import say
+from traincast.cli.options import Explain
 
 Workers = Annotated[int | None, typer.Option(min=1, max=4096, help="Processes; by default one a core.")]
 T = TypeVar("T")
@@ -17,6 +18,7 @@ def run(
     experiment: Annotated[str, typer.Argument(help="A YAML file, or a ready-made name such as four-cnns.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder; by default out/NAME.")] = None,
     workers: Workers = None,
+    explain: Explain = False,
 ) -> None:
     """Run a study, and write report.html and results.csv. An interrupted one resumes; under mpirun, ranks share it.
 
@@ -27,7 +29,7 @@ def run(
 
     folder = output or default_folder(experiment)
     if report := on_first_rank(lambda executor: run_experiment(read_experiment(experiment), folder, workers, executor)):
-        for line in report.summary:
+        for line in (explain and report.explained) or report.summary:
             say(line)
         say(f"\nWrote {folder / 'report.html'} and results.csv beside it.")
 

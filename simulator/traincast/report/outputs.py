@@ -31,6 +31,7 @@ class Report:
     inputs: Mapping[Path, str] = field(default_factory=dict)  # files read, besides the experiment, and their SHA-256
     record: Mapping[str, object] = field(default_factory=dict)  # all else that it takes to repeat the run
     timeline: str | None = None  # a Chrome trace
+    explained: Sequence[str] = ()  # the summary with every note, where it leaves some out
 
 
 def check_folder(folder: Path) -> None:

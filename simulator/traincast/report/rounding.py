@@ -26,6 +26,11 @@ def rounded(value: float, digits: int = DIGITS) -> str:
     return _to_place(value, _decade(float(f"{value:.{digits}g}")) + 1 - digits) if value else "0"
 
 
+def round_down(value: float, digits: int) -> float:
+    unit = 10.0 ** (_decade(value) + 1 - digits)
+    return math.floor(value / unit) * unit
+
+
 def supported(value: float, low: float, high: float) -> list[str]:
     """Return a figure and its interval's ends to one decimal place: two digits, or three if the interval is narrow."""
     finest = _decade(value) + 1 - DIGITS
@@ -55,6 +60,12 @@ def duration(seconds: float, like_s: float | None = None) -> str:
     return f"{rounded(seconds / size)} {name}" if seconds >= 1 else format_seconds(seconds)
 
 
+def spoken_time(seconds: float) -> str:
+    """Return a time that was given, such as a deadline: `3 days`."""
+    name, size = time_unit(seconds)
+    return f"{seconds / size:,.4g} {name}"
+
+
 def money(amount: float, currency: str) -> str:
     """Return a predicted cost. A price, which is known exactly, takes `format_money`."""
     return f"{rounded(amount)} {currency}"
@@ -68,4 +79,7 @@ def training_outcome(row: Row, currency: str) -> str:
     """Return `takes about 39 days (33 to 47) and costs about 920,000 USD (800,000 to 1,150,000)`."""
     name, size = time_unit(row["train_s"])
     words = f"takes {about(*ends(row, 'train_s', size), name)}"
-    return f"{words} and costs {about(*ends(row, 'train_cost'), currency)}" if (row["train_cost"] or 0) > 0 else words
+    if not (row["train_cost"] or 0) > 0:
+        return words
+    bought = " in write-off and power" if (row.get("purchase_cost") or 0) > 0 else ""
+    return f"{words} and costs {about(*ends(row, 'train_cost'), currency)}{bought}"

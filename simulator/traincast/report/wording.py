@@ -38,11 +38,11 @@ def than(comparison: str) -> str:
 
 def times_as_much(ratio: float) -> str:
     """Return `2.8 times as much`, `3% more`, `as much` or `20% less`."""
-    if abs(ratio - 1) < 0.005:
+    if abs(ratio - 1) < 0.0005:
         return "as much"
     if ratio >= 2:
         return f"{ratio:.{int(ratio < 10)}f} times as much"
-    return f"{ratio - 1:.0%} more" if ratio > 1 else f"{1 - ratio:.0%} less"
+    return f"{abs(ratio - 1):.{int(abs(ratio - 1) < TIE)}%} {'more' if ratio > 1 else 'less'}"
 
 
 def range_words(unknown: Unknown) -> str:

@@ -35,7 +35,7 @@ MAX_POINTS = 200_000
 # How a swept value is named, where that is not by its key.
 _SPOKEN = dict.fromkeys(("workload", "machine", "topology", "device", "network.link", "network.shape"), "{}")
 _SPOKEN |= dict.fromkeys(("strategy", "precision", "framework"), "{}")
-_SPOKEN |= {"node.nics": "{} x NIC", "network.oversubscription": "{}:1 uplinks"}
+_SPOKEN |= {"node.nics": "{}-NIC", "network.oversubscription": "{}:1 uplinks"}
 
 
 def _switched(value: Any) -> Any:
@@ -65,14 +65,26 @@ class Named(Section):
     """A built-in name, a workload file or a trace; or several traces of one job."""
 
 
+class Machine(Section):
+    """One of a sweep's machines. Any setting or topology key, such as `nodes`, may stand beside its own keys."""
+
+    name: str | None = None
+    topology: str | dict[str, Any] | None = None
+    pricing: Annotated[Pricing | None, AnyCase] = None
+
+
 class Experiment(Study):
     """The keys of every study that sweeps. Any setting or dotted topology key may stand beside them."""
 
     workloads: Annotated[tuple[Any, ...], OneOrMany, Field(min_length=1)]
     """Each a built-in name or a path, or a mapping of `workload` (one, or several traces), `name` and its own keys."""
     sweep: dict[str, Any] = Field(default_factory=dict)
-    """Every combination is simulated. Any setting or topology key, and `topology`, may be swept."""
+    """Every combination is simulated. Any setting or topology key, and `topology`, may be swept.
+
+    `machine` lists mappings of keys that go together, such as a `topology` with its `nodes`, price and `pricing`.
+    """
     pricing: Annotated[Pricing, AnyCase] = "rent"
+    """What one already owns (`own`) costs only its power, or its `node.price_per_hour`."""
     currency: Annotated[str, Field(min_length=1, max_length=20)] = DEFAULT_CURRENCY
     """The name of the currency that the prices are in. Nothing is converted."""
     epoch_samples: Samples | None = None
@@ -108,6 +120,7 @@ ExperimentT = TypeVar("ExperimentT", bound=Experiment)
 class Point:
     labels: Mapping[str, object]  # `workload`, and each swept key's value as it was written
     case: Case
+    pricing: Pricing | None = None  # where its machine has its own
 
 
 def read_experiment(name: str) -> Document:
@@ -228,6 +241,9 @@ class Grid:
         if "network.link" in experiment.sweep and "network.link.bandwidth" in taken:
             raise document.error(("network.link.bandwidth",), "would override every swept link's; remove one of them")
         self.axes = {key: value if isinstance(value, list) else [value] for key, value in experiment.sweep.items()}
+        self.machines = [self._machine(at) for at in range(len(self.axes.get("machine", ())))]
+        if self.machines:
+            taken |= set.intersection(*(set(values.data) for _, values in self.machines))
         self.axes |= {key: values for key, values in defaults.items() if key not in taken | set(self.axes)}
         for key, values in self.axes.items():
             if key.partition(".")[0] in own and key != "topology":
@@ -239,8 +255,32 @@ class Grid:
         if "topology" in self.axes and experiment.topology is not None:
             raise document.error(("sweep", "topology"), "is swept and also set; remove one of them")
         swept = [(("sweep", "topology", at), value) for at, value in enumerate(self.axes.get("topology", []))]
+        if not swept:
+            swept = [(("sweep", "machine", at, "topology"), one.topology) for at, (one, _) in enumerate(self.machines)]
         self.topologies = [topology_of(document, *one) for one in swept] or [topology_of(document)]
         self.labels = {key: labels_of(key, values, self.topologies) for key, values in self.axes.items()}
+        if self.machines and "topology" not in self.axes:
+            self.labels["machine"] = self._machine_names()
+
+    def _machine(self, at: int) -> tuple[Machine, Document]:
+        sweep = self.document.data["sweep"]
+        given = part(self.document, *("sweep", "machine", at)[: 3 if isinstance(sweep["machine"], list) else 2])
+        if clash := sorted(set(given.data) & set(sweep)):
+            raise given.error((clash[0],), "is swept and also set for a machine; remove one of them")
+        return split_keys(Machine, given, KEYS)
+
+    def _machine_names(self) -> list[object]:
+        """Return `64 x dgx-h100`; machines that would share a name add the keys in which they differ."""
+        names = [
+            one.name or " x ".join(map(str, filter(None, [values.data.get("nodes"), topology.data["name"]])))
+            for (one, values), topology in zip(self.machines, self.topologies, strict=True)
+        ]
+        given, full = self.axes["machine"], list[object]()
+        for name, own in zip(names, given, strict=True):
+            alike = [other for same, other in zip(names, given, strict=True) if same == name]
+            differing = {key: value for key, value in own.items() if any(value != other.get(key) for other in alike)}
+            full.append(f"{name}, {_spelt(differing)}" if differing else name)
+        return full
 
     def _entry(self, at: int, item: Any, fixed: Document) -> Entry:
         document, place = self.document, ("workloads", at)
@@ -264,9 +304,16 @@ class Grid:
         for entry, picks in product(self.entries, product(*(range(len(values)) for values in self.axes.values()))):
             picked = dict(zip(self.axes, picks, strict=True))
             labels = {"workload": entry.name} | {key: self.labels[key][at] for key, at in picked.items()}
-            topology = picked.pop("topology", 0)
+            machine = picked.pop("machine", None)
+            topology = picked.pop("topology", machine or 0)
             values = {key: (self.axes[key][at], ("sweep", key, at)) for key, at in picked.items()}
-            yield Point(labels, self.case(entry, values, topology))
+            if machine is None:
+                yield Point(labels, self.case(entry, values, topology))
+                continue
+            one, own = self.machines[machine]
+            if not any(picked.get(key) for key in own.data):  # its own key stands for a default that is swept
+                keys = {key: (value, ("sweep", "machine", machine, key)) for key, value in own.data.items()}
+                yield Point(labels, self.case(entry, {**values, **keys}, topology), one.pricing)
 
 
 def name_of(keys: Sequence[str], values: Sequence[object]) -> str:
@@ -275,17 +322,17 @@ def name_of(keys: Sequence[str], values: Sequence[object]) -> str:
     return ", ".join(parts) or "predicted"
 
 
+def _spelt(value: Any) -> object:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_spelt(inner)}" for name, inner in value.items())
+    if isinstance(value, list):
+        return " / ".join(str(_spelt(inner)) for inner in value) or "none"
+    return "default" if value is None else str(value).lower() if isinstance(value, bool) else value
+
+
 def labels_of(key: str, values: list[Any], topologies: list[Document]) -> list[object]:
     """Return a short name for each swept value; two values never share one."""
-
-    def spelt(value: Any) -> object:
-        if isinstance(value, dict):
-            return ", ".join(f"{name} {spelt(inner)}" for name, inner in value.items())
-        if isinstance(value, list):
-            return " / ".join(str(spelt(inner)) for inner in value) or "none"
-        return "default" if value is None else str(value).lower() if isinstance(value, bool) else value
-
-    short = [value.get("name", spelt(value)) if isinstance(value, dict) else spelt(value) for value in values]
+    short = [value.get("name", _spelt(value)) if isinstance(value, dict) else _spelt(value) for value in values]
     if key == "topology":
         short = [str(topology.data["name"]) for topology in topologies]
-    return short if len(set(map(str, short))) == len(short) else [spelt(value) for value in values]
+    return short if len(set(map(str, short))) == len(short) else [_spelt(value) for value in values]

@@ -8,6 +8,7 @@ from traincast.config.settings import Settings
 from traincast.network.links import catalogue
 from traincast.network.topology import Topology
 from traincast.predict.case import TOPOLOGY_KEYS
+from traincast.studies.experiment import Machine
 from traincast.studies.plan.study import Plan
 from traincast.studies.shared_cluster.allocation import AllocationFile
 from traincast.studies.shared_cluster.interference import InterferenceFile
@@ -50,6 +51,8 @@ def experiment_schema(studies: list[str]) -> Schema:
         keys |= {f"{section}.{key}": value for key, value in definitions[section.title()]["properties"].items()}
     keys["topology"] = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Topology"}]}
     sweep = {key: {"anyOf": [{"type": "array", "items": value}, value]} for key, value in keys.items()}
+    machine = {"type": "object", "properties": _schema(Machine)["properties"] | keys}
+    sweep["machine"] = {"anyOf": [{"type": "array", "items": machine}, machine]}
     own: Schema = {}
     for study in (_schema(InterferenceFile), _schema(AllocationFile), _schema(Plan), _schema(Scaling)):
         own, definitions = own | study["properties"], definitions | study.get("$defs", {})

@@ -1,16 +1,19 @@
 """A scaling study's decision in sentences, which the page and the terminal share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import mode
 
 import numpy as np
 
-from traincast.report.narrator import Narrator
+from traincast.predict.cost import format_money
+from traincast.report.narrator import Narrator, size_chance
+from traincast.report.rounding import training_outcome
 from traincast.report.sweeps.against_measured import agreement
-from traincast.report.wording import chance_words, listed, range_words, share_near, than, times_as_fast, times_as_much
+from traincast.report.wording import at_most, listed, range_words, share_near, than, times_as_fast, times_as_much
 from traincast.studies.decision.decide import Decision
-from traincast.studies.decision.rule import NEAR_BEST, TIE
+from traincast.studies.decision.rule import NEAR_BEST
 from traincast.studies.decision.size import Reach
 from traincast.studies.sweeps.scaling import Findings, Scaling
 from traincast.units import counted
@@ -24,7 +27,7 @@ class Answer:
     findings: Findings
 
     def recommendation(self) -> str:
-        """Return one or two sentences."""
+        """Return what to choose and why; and what it costs, where that is known."""
         decision = self.findings.decision
         if self.findings.against_measured:
             return agreement(self.findings.against_measured)
@@ -32,23 +35,103 @@ class Answer:
             return f"{NOTHING_FITS} {self.findings.shortfall}".strip()
         if not decision:
             only = f"Choose {self.findings.chosen.name}: {self._unfit()} " if self.findings.unfit else ""
-            return only + self._size_advice()
-        first = self._priced(decision) if decision.rule.per_hour is not None else self._unpriced(decision)
-        second = self.narrator.placement_risk(reversing=True) or self.narrator.much_faster()
-        return f"{first} {second}" if second else first
+            first = only + self._size_advice()
+        else:
+            first = self._priced(decision) if decision.rule.per_hour is not None else self._unpriced(decision)
+        return " ".join([first, *self._outcome()])
 
-    def reasons(self) -> list[str]:
-        """Return how sure the recommendation is, what would reverse it, and what it nearly was."""
+    @property
+    def asks_how_far(self) -> bool:
+        """Tell whether the study is of how far each workload scales on unpriced networks."""
         decision = self.findings.decision
-        lines = [*(self._choice_reasons(decision) if decision else ()), *self._size_reasons()]
+        return bool(decision and decision.rule.grades is not None and self.has_curves and not self.experiment.training)
+
+    @property
+    def has_curves(self) -> bool:
+        return any(reach.rows[1:] for reach in self.findings.reaches.values())
+
+    def support(self) -> list[str]:
+        """Return how sure the recommendation is."""
+        if self.asks_how_far:
+            return [f"The most nodes that keep {self.experiment.min_efficiency:.0%} efficiency, on each network:"]
+        return [self.narrator.chance()] if self.findings.decision else [" ".join(self._size_chances())]
+
+    def decisive(self) -> list[str]:
+        """Return what could change the decision, the likeliest first."""
+        decision, lines = self.findings.decision, []
+        if decision:
+            narrator = self.narrator
+            lines += [*narrator.reversals(), narrator.much_faster(), self._larger_batch(decision)]
+            lines += [self._open_reaches()] if self.asks_how_far else [self._other_winners(decision)]
+        lines += self._size_reasons()
         if self.findings.left_out:
-            lines.append(
-                f"The comparison leaves out {listed(self.findings.left_out[:5])}; results.csv has every point."
-            )
-        if decision and self.findings.unfit:
-            lines.append(f"Not compared: {self._unfit()}")
-        told = self.recommendation()
-        return [line for line in lines if line and line not in told]
+            left_out = listed(at_most(self.findings.left_out, 5))
+            lines.append(f"The comparison leaves out {left_out}; results.csv has every point.")
+        if self.findings.options:
+            lines += self.findings.chosen.requests[0].case.topology.notes
+        return [*lines, self.narrator.break_even()] if decision else lines
+
+    def background(self) -> list[str]:
+        lines = [*(self.reach_lines() if self.has_curves else ()), *self.best_change()] if self.findings.options else []
+        if not self.findings.decision:
+            return lines
+        unfit = f"Not compared: {self._unfit()}" if self.findings.unfit else ""
+        sure = [self.narrator.chance()] if self.asks_how_far else []
+        return [*sure, self.narrator.ends(), self.narrator.placement_risk(), unfit, *lines]
+
+    def least_network(self, workload: str) -> tuple[str, Reach]:
+        """Return the most modest network on which a workload scales as far as on any, and how far that is."""
+        decision = self.findings.decision
+        assert decision
+        grades = decision.rule.grades
+        assert grades is not None
+        reaches = [self.findings.reaches[workload, option.name] for option in decision.options]
+        at = min(range(len(reaches)), key=lambda at: (-reaches[at].nodes, grades[at]))
+        return decision.options[at].name, reaches[at]
+
+    def _needs(self) -> str:
+        """Return how far each workload scales, and the least network that it needs for that."""
+        groups: dict[int, dict[str, list[str]]] = {}
+        for workload in self.findings.workloads:
+            network, reach = self.least_network(workload)
+            groups.setdefault(reach.nodes, {}).setdefault(network, []).append(workload)
+        sentences, floor = [], f"{self.experiment.min_efficiency:.0%} efficiency"
+        for nodes, networks in sorted(groups.items(), reverse=True):
+            names = [name for own in networks.values() for name in own]
+            if nodes <= 1:
+                sentences.append(f"On no network tried does {listed(names, 'or')} keep {floor} on several nodes.")
+                continue
+            needs = [f"{listed(own)} {'need' if own[1:] else 'needs'} {network}" for network, own in networks.items()]
+            most = ", the most tried," if nodes == self._nodes(self.findings.workloads.index(names[0])) else ""
+            who = f"All {len(names)} models" if len(names) == len(self.findings.workloads) > 2 else listed(names)
+            scales = f"{who} {'scale' if names[1:] else 'scales'} to {counted(nodes, 'node')}{most} at {floor}"
+            sentences.append(f"{scales}. For that, {'; '.join(needs)}.")
+        return " ".join(sentences)
+
+    def _open_reaches(self) -> str:
+        """Return the unknown on which most of the table's cells depend."""
+        unknowns = [reach.unknown for reach in self.findings.reaches.values() if reach.unknown]
+        if not unknowns:
+            return ""
+        name = mode(one.name for one in unknowns)
+        own = [one for one in unknowns if one.name == name]
+        low, high = np.median([one.shares for one in own], axis=0)
+        typical = range_words(replace(own[0], shares=(low, high)))
+        open_ = f"{len(unknowns)} of the {len(self.findings.reaches)} sizes could turn out otherwise"
+        return f"{open_}. They depend most on {typical}. To settle it, {mode(one.remedy for one in own)}."
+
+    def _outcome(self) -> Iterator[str]:
+        """Yield what the recommendation costs to buy, and what its training takes."""
+        rows = list(self.findings.chosen.rows)
+        if not self.findings.decision:
+            rows = [reach.row or reach.rows[0] for reach in self.chosen_reaches().values()]
+        if (price := max(rows, key=lambda row: row["nodes"]).get("purchase_cost") or 0) > 0:
+            size = counted(max(row["nodes"] for row in rows), "node")
+            yield f"The hardware for {size} costs {format_money(price, self.experiment.currency)} to buy."
+        if (training := self.experiment.training) and all(row["train_s"] > 0 for row in rows):
+            at = max(range(len(rows)), key=lambda at: rows[at]["train_s"])
+            longest = f" {self.findings.workloads[at]}, the longest," if rows[1:] else ""
+            yield f"Training{longest} on {training.length} {training_outcome(rows[at], self.experiment.currency)}."
 
     def reach_lines(self) -> list[str]:
         """Return, for each workload, how far each option scales."""
@@ -75,9 +158,8 @@ class Answer:
 
     def _unfit(self) -> str:
         names = self.findings.unfit
-        some = names if len(names) <= 4 else [*names[:3], f"{len(names) - 3:,} more"]
         verb = "do" if names[1:] else "does"
-        return f"{listed(some)} {verb} not fit in memory, or cannot run, at the largest size."
+        return f"{listed(at_most(names, 4))} {verb} not fit in memory, or cannot run, at the largest size."
 
     def _nodes(self, workload: int) -> int:
         return int(self.findings.chosen.rows[workload]["nodes"])
@@ -89,54 +171,48 @@ class Answer:
         names = [option.name for option in decision.options]
         return Narrator(decision, names, self.findings.workloads, self.experiment.currency)
 
+    def _on(self, decision: Decision, other: int) -> str:
+        """Return `on 16 nodes `, unless the two options differ in size."""
+        at, _ = self.narrator.widest(decision.seconds, decision.winner, other)
+        nodes = decision.options[other].rows[at]["nodes"]
+        return f"on {counted(nodes, 'node')} " if nodes == self._nodes(at) else ""
+
     def _priced(self, decision: Decision) -> str:
-        winner, names = decision.winner, [option.name for option in decision.options]
-        cheapest = min(range(len(names)), key=lambda at: (self.narrator.price(at), at != decision.runner_up))
-        other = cheapest if self.narrator.price(cheapest) < self.narrator.price(winner) else decision.runner_up
-        ratio, speed = self.narrator.price(winner) / self.narrator.price(other), self.narrator.speed(winner, other)
-        size = counted(self._nodes(self.narrator.widest(decision.seconds, winner, other)[0]), "node")
-        if abs(ratio - 1) < 0.005:
-            tied = self._tied(decision)
-            return tied or f"Choose {names[winner]}: for the same money, {than(speed)} with {names[other]} on {size}."
-        money = f"{times_as_much(ratio)} {'money' if self.experiment.pricing == 'buy' else 'an hour'}"
-        money = f"{money} {'as' if ratio >= 2 else 'than'} {names[other]}"
+        winner, narrator, names = decision.winner, self.narrator, self.narrator.names
+        if tie := narrator.tie():
+            return f"{narrator.verb} {names[winner]}: {tie}."
+        cheapest = min(range(len(names)), key=lambda at: (narrator.price(at), at != decision.runner_up))
+        other = cheapest if narrator.price(cheapest) < narrator.price(winner) else decision.runner_up
+        speed, on = narrator.speed(winner, other), self._on(decision, other)
+        if narrator.price(winner) == narrator.price(other):
+            return f"Choose {names[winner]}: for the same money, {on}{than(speed)} with {names[other]}."
+        if not narrator.price(winner):
+            return f"Use {names[winner]}: it costs nothing, and {on}{than(speed)} with {names[other]}."
+        ratio = narrator.price(winner) / narrator.price(other)
+        money = f"{times_as_much(ratio)} {'an hour' if decision.rule.outlay is None else 'money'}"
         joint = "although" if "slower" in speed else "and"
-        return f"{self.experiment.pricing.capitalize()} {names[winner]}: {money}, {joint} on {size} {speed}."
+        than_other = f"{'as' if 'as much' in money else 'than'} {names[other]}"
+        return f"{narrator.verb} {names[winner]}: {money} {than_other}, {joint} {on}{speed}."
 
     def _unpriced(self, decision: Decision) -> str:
-        winner, other, names = decision.winner, decision.runner_up, [option.name for option in decision.options]
-        size = counted(self._nodes(self.narrator.widest(decision.seconds, winner, other)[0]), "node")
+        winner, other, names = decision.winner, decision.runner_up, self.narrator.names
+        if self.asks_how_far:
+            several = "For all of them on one cluster, choose" if self.findings.workloads[1:] else "Choose"
+            near = f"the most modest network that comes within {NEAR_BEST:.0%} of the best speed"
+            return f"{self._needs()} {several} {names[winner]}, {near}."
+        if tie := self.narrator.tie():
+            return f"Choose {names[winner]}: {tie}."
         speed = f"{than(self.narrator.speed(winner, other))} with {names[other]}"
-        grades = decision.rule.grades
-        if grades is None:
-            return self._tied(decision) or f"Choose {names[winner]}: on {size} {speed}, the next best."
-        if grades[winner] == grades.max() and grades[other] < grades[winner]:
-            return f"Choose {names[winner]}: on {size} {speed}, the next best."
-        lost = (decision.seconds[winner] / decision.seconds.min(axis=0)).max()
-        near = f"within {NEAR_BEST:.0%} of" if lost <= 1 + NEAR_BEST else "about as near as any to"
-        slower = f" On it {speed}." if grades[other] < grades[winner] else ""
-        return f"Choose {names[winner]}: on {size} it is the slowest network that comes {near} the best.{slower}"
+        return f"Choose {names[winner]}: {self._on(decision, other)}{speed}, the next best."
 
-    def _tied(self, decision: Decision) -> str:
-        """Return the recommendation where nothing tells the best options apart."""
-        tied = np.flatnonzero(np.abs(decision.seconds / decision.seconds[decision.winner] - 1).max(axis=1) < TIE)
-        if decision.runner_up not in tied:
+    def _larger_batch(self, decision: Decision) -> str:
+        batch, other = (
+            decision.options[at].rows[0]["global_batch"] or 0 for at in (decision.winner, decision.runner_up)
+        )
+        if not batch > other > 0:
             return ""
-        names = [decision.options[at].name for at in sorted(tied.tolist(), key=lambda at: at != decision.winner)]
-        if len(names) > 3:
-            names[1:] = [f"any of {len(names) - 1} others in the table"]
-        size = counted(self._nodes(0), "node")
-        return f"Take {listed(names, 'or')}: on {size} they tie, within {TIE:.0%} of one another."
-
-    def _choice_reasons(self, decision: Decision) -> Iterator[str]:
-        winner, narrator = decision.winner, self.narrator
-        yield from (line for line in narrator.sureness() if not (self._tied(decision) and line == narrator.ties()))
-        yield narrator.much_faster()
-        yield self._other_winners(decision)
-        batch, other = (decision.options[at].rows[0]["global_batch"] or 0 for at in (winner, decision.runner_up))
-        if batch > other > 0:
-            sizes = f"{batch:,.0f} against {other:,.0f} with {narrator.names[decision.runner_up]}"
-            yield f"Its global batch is larger, {sizes}, and may need more samples to converge."
+        sizes = f"{batch:,.0f} against {other:,.0f} with {self.narrator.names[decision.runner_up]}"
+        return f"Its global batch is larger, {sizes}, and may need more samples to converge."
 
     def _other_winners(self, decision: Decision) -> str:
         """Return the workloads that alone would get another answer."""
@@ -177,12 +253,14 @@ class Answer:
             return f"Use up to {counted(reach.nodes, 'node')}: {name} keeps {kept} efficiency there, {after}."
         return f"Use up to {counted(reach.nodes, 'node')}, the most tried: {name} keeps {kept} efficiency there."
 
+    def _size_chances(self) -> Iterator[str]:
+        for name, reach in self.chosen_reaches().items():
+            if reach.chance is not None:
+                yield size_chance(name, reach, self.experiment.min_efficiency)
+
     def _size_reasons(self) -> Iterator[str]:
         floor, decided = self.experiment.min_efficiency, self.findings.decision is not None
         for name, reach in self.chosen_reaches().items():
-            if not decided and reach.chance is not None:
-                size = counted(reach.nodes, "node")
-                yield f"The chance that {name} really keeps {floor:.0%} on {size} is {chance_words(reach.chance)}."
             if not decided and (unknown := reach.unknown):
                 low, high = (_up_to(nodes, 0) for nodes in reach.nodes_at_ends)
                 ends = f"At the low end it keeps {floor:.0%} {low}, and at the high end {high}"

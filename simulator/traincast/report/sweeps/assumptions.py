@@ -1,12 +1,16 @@
 """The end of a sweep's report: what failed, what the numbers rest on, and what is not modelled."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import pandas as pd
 
 from traincast.network.topology import Topology
+from traincast.predict.energy import energy_note
 from traincast.report.assumptions import BASES, MAX_LISTED, describe, some
+from traincast.report.notes import Notes
 from traincast.report.page import Block, Bullets, Heading, Text
+from traincast.studies.experiment import Experiment
 from traincast.studies.sweeps.sweep import WORDS, Sweep
 from traincast.units import counted
 
@@ -16,23 +20,28 @@ NOT_MODELLED = (
 )
 
 
-def warnings(sweep: Sweep) -> list[str]:
-    """Return what a reader must know before trusting the answer."""
-    table, lines = sweep.table, []
+def sweep_notes(sweep: Sweep, experiment: Experiment, decisive: Sequence[str], background: Sequence[str]) -> Notes:
+    """Return a study's own notes, with those that any sweep has."""
+    table, warnings, rest = sweep.table, list(sweep.notes), [*background, *sweep.background]
     if failures := Counter(table["error"].dropna()):
         first = "; ".join(list(failures)[:3])
-        lines.append(f"{failures.total():,} of {counted(len(table), 'point')} could not run (see results.csv): {first}")
+        count = f"{failures.total():,} of {counted(len(table), 'point')}"
+        warnings.append(f"{count} could not run (see results.csv): {first}")
     if too_big := int(table["fits"].eq(False).sum()):
-        lines.append(
+        rest.append(
             f"{too_big:,} of {counted(len(table), 'point')} would not fit in memory, and are never recommended."
         )
     if table["bottleneck"].str.contains("TCP stack", na=False).any():
-        lines.append(
+        rest.append(
             "Where the hosts' TCP stack is the limit, faster Ethernet hardly helps, and a few percent between such "
             "links means nothing. RDMA helps, and so do more sockets. If you know your hosts' rate, set "
             "node.tcp_bandwidth."
         )
-    return lines + sweep.notes
+    if table["cost_per_hour"].notna().any() and "currency" not in experiment.model_fields_set:
+        rest.append(f'Prices are taken to be in {experiment.currency}; the key "currency" names another.')
+    if (energies := sweep.ran["energy_kwh"].dropna()).size:
+        rest.append(energy_note(sweep.points[energies.index[0]].case))
+    return Notes(warnings, [*decisive, trust(sweep)], [*rest, in_brief(sweep)])
 
 
 def trust(sweep: Sweep) -> str:
@@ -46,7 +55,7 @@ def trust(sweep: Sweep) -> str:
 
 
 def in_brief(sweep: Sweep) -> str:
-    """Return the assumptions in a line, for the terminal."""
+    """Return the assumptions in a line."""
     rows = sweep.ran
     cases = [sweep.points[row].case for row in rows.drop_duplicates(["workload"]).index[:MAX_LISTED]]
     workloads = [case.workload() for case in cases]

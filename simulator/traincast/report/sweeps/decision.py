@@ -1,25 +1,23 @@
 """The top of a scaling report: the chart and the tables that the recommendation rests on."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import product
-from statistics import mode
 
 import numpy as np
 
 from traincast.predict.cost import format_money
 from traincast.predict.request import Row
-from traincast.report.page import Block, Chart, Folded, Heading, TableBlock, Text
+from traincast.report.page import Block, Chart, Heading, TableBlock, Text
+from traincast.report.rounding import duration, money, rounded
 from traincast.report.sweeps.answer import Answer
 from traincast.report.theme import INK, figure, plain, series_colour
-from traincast.report.wording import chance_words, listed, range_words, share_near, times_as_fast
+from traincast.report.wording import listed, share_near, times_as_fast
 from traincast.studies.decision.decide import Decision
 from traincast.studies.decision.rule import TIE
 from traincast.studies.decision.size import Reach
-from traincast.studies.decision.unknowns import Unknown
 from traincast.studies.sweeps.scaling import Findings
-from traincast.units import counted, format_amount, format_seconds
+from traincast.units import counted, format_seconds
 
+MAX_UNFIT = 4
 MAX_CHANGES = 3  # listed for a workload
 
 
@@ -52,8 +50,8 @@ def speed_chart(findings: Findings, decision: Decision) -> Chart:
 
 
 def _sizes(findings: Findings) -> str:
-    sizes = {row["nodes"] for row in findings.chosen.rows}
-    return counted(sizes.pop(), "node") if len(sizes) == 1 else "each workload's largest size"
+    sizes = {row["nodes"] for option in findings.options for row in option.rows}
+    return counted(sizes.pop(), "node") if len(sizes) == 1 else "the largest size of each"
 
 
 def _outcome(row: Row, answer: Answer) -> dict[str, str]:
@@ -61,20 +59,18 @@ def _outcome(row: Row, answer: Answer) -> dict[str, str]:
     known = {key for key, value in row.items() if isinstance(value, float) and value > 0}
     currency = answer.experiment.currency
     if "train_s" in known:
-        cells = {"Training time": format_seconds(row["train_s"])}
-    elif "epoch_s" in known:
-        cells = {"Time": f"{format_seconds(row['epoch_s'])} an epoch"}
+        cells = {"Training time": duration(row["train_s"])}
     elif "samples_per_s" in known:
         unit = "tokens" if "tokens_per_s" in known else "samples"
-        cells = {"Speed": f"{format_amount(row[f'{unit}_per_s'])} {unit}/s"}
+        cells = {"Speed": f"{rounded(row[f'{unit}_per_s'])} {unit}/s"}
     else:
         cells = {"Time": f"{format_seconds(row['step_s'])} a step"}
     if "train_cost" in known:
-        cells["Training cost"] = format_money(row["train_cost"], currency)
+        cells["Training cost"] = money(row["train_cost"], currency)
     elif "cost_per_million_samples" in known:
-        cells["Cost"] = f"{format_money(row['cost_per_million_samples'], currency)} a million samples"
+        cells["Cost"] = f"{money(row['cost_per_million_samples'], currency)} a million samples"
     if "mfu" in known:
-        cells["Use of the GPUs"] = f"{row['mfu']:.1%} MFU"
+        cells["Use of the GPUs"] = f"{row['mfu']:.0%} MFU"
     return cells
 
 
@@ -94,21 +90,18 @@ def _table(
 
 
 def options_table(answer: Answer, decision: Decision) -> TableBlock:
-    """Return the options, best first."""
-    regrets, lines = decision.rule.regrets(decision.seconds), []
+    """Return the options, best first, and then those that cannot be compared."""
+    regrets, lines, currency = decision.rule.regrets(decision.seconds), [], answer.experiment.currency
     chance = f"Chance to be {'fastest' if decision.rule.per_hour is None else 'cheapest'}"
     for at in sorted(range(len(decision.options)), key=lambda at: (at != decision.winner, regrets[at])):
         option, cells = decision.options[at], {}
+        if (price := option.rows[0].get("purchase_cost") or 0) > 0:
+            cells["To buy"] = format_money(price, currency)
         if decision.rule.per_hour is not None:
-            title = "To buy" if answer.experiment.pricing == "buy" else "Rent an hour"
-            cells[title] = format_money(answer.narrator.price(at), answer.experiment.currency)
+            cells["An hour"] = format_money(option.rows[0]["cost_per_hour"], currency)
         cells |= _cells(answer, [_outcome(row, answer) for row in option.rows])
-        lines.append(
-            (
-                option.name,
-                cells | {f"{chance}, within {decision.rule.tolerance:.0%}": chance_words(decision.chances[at])},
-            )
-        )
+        lines.append((option.name, cells | {chance: answer.narrator.chance_of(at)}))
+    lines += [(name, {chance: "does not fit, or cannot run"}) for name in answer.findings.unfit[:MAX_UNFIT]]
     return _table(f"On {_sizes(answer.findings)}", lines, [0])
 
 
@@ -128,45 +121,28 @@ def sizes_table(answer: Answer) -> TableBlock:
     return _table("", lines, marked if reaches[1:] else [row for row, _ in marked])
 
 
-def _nodes(nodes: int) -> str:
-    return f"{nodes:,}" if nodes else "none"
+def _reach_cell(reach: Reach, *, with_range: bool) -> str:
+    """Return the most nodes, and their range where an unknown decides it."""
+    words = counted(reach.nodes, "node") if reach.nodes else "too slow"
+    if not (with_range and reach.unknown):
+        return words
+    low, high = min(reach.nodes, *reach.nodes_at_ends), max(reach.nodes, *reach.nodes_at_ends)
+    return f"{words} ({max(1, low):,} to {high:,})" if high > max(1, low) else words
 
 
-def _reach_cell(reach: Reach, floor: float) -> str:
-    lines = [_nodes(reach.nodes) + ("*" if reach.unknown else ""), share_near(reach.rows[-1]["efficiency"], floor)]
-    if row := reach.near_miss:
-        lines.append(f"near miss on {row['nodes']:,}:\n{share_near(row['efficiency'], floor)}")
-    return "\n".join(lines)
-
-
-def reach_blocks(answer: Answer, decision: Decision) -> list[Block]:
-    """Return the most nodes for each option and workload, and both ends of each that an unknown decides."""
-    findings, floor = answer.findings, answer.experiment.min_efficiency
-    if all(len(reach.rows) == 1 for reach in findings.reaches.values()):
-        return []
-    lines = [
-        [option.name, *(_reach_cell(findings.reaches[name, option.name], floor) for name in findings.workloads)]
-        for option in findings.options
-    ]
-    blocks: list[Block] = [
-        Heading(f"Most nodes that keep {floor:.0%} efficiency"),
-        TableBlock(["", *findings.workloads], lines, marked=[decision.winner]),
-        Text(f"Under each is the efficiency on {_sizes(findings)}.", "note"),
-    ]
-    by_name: dict[str, list[tuple[Unknown, list[str]]]] = {}
-    for workload, option in product(findings.workloads, findings.options):
-        reach = findings.reaches[workload, option.name]
-        if reach.unknown:
-            line = [f"{workload} with {option.name}", *map(_nodes, reach.nodes_at_ends)]
-            by_name.setdefault(reach.unknown.name, []).append((reach.unknown, line))
-    for at, own in enumerate(sorted(by_name.values(), key=len, reverse=True)):
-        unknowns = [unknown for unknown, _ in own]
-        low, high = np.median([one.shares for one in unknowns], axis=0)
-        typical, remedy = replace(unknowns[0], shares=(low, high)), mode(one.remedy for one in unknowns)
-        table = TableBlock(["Most nodes", "At its low end", "At its high end"], [line for _, line in own])
-        ends: list[Block] = [Text(f"* These depend on {range_words(typical)}. To settle it, {remedy}."), table]
-        blocks += [Folded(f"* Others depend on {unknowns[0].name}", ends)] if at else ends
-    return blocks
+def reach_table(answer: Answer, *, with_ranges: bool = False) -> TableBlock:
+    """Return the most nodes that keep the efficiency, for each workload and option."""
+    findings, lines, marked = answer.findings, [], []
+    names = [option.name for option in findings.options]
+    for at, workload in enumerate(findings.workloads):
+        cells = {name: _reach_cell(findings.reaches[workload, name], with_range=with_ranges) for name in names}
+        best = findings.chosen.name
+        if answer.asks_how_far:
+            best, _ = answer.least_network(workload)
+            cells = {"Least network": best} | cells
+        lines.append((workload, cells))
+        marked.append((at, 1 + list(cells).index(best)))
+    return _table("", lines, marked)
 
 
 def placement_blocks(findings: Findings, decision: Decision) -> list[Block]:

@@ -7,17 +7,18 @@ import pandas as pd
 
 from traincast.export.chrome_trace import chrome_trace
 from traincast.report.assumptions import record_of
+from traincast.report.first_screen import FirstScreen
 from traincast.report.outputs import Report
-from traincast.report.page import Block, Bullets, Chart, Dropdown, Filtered, Folded, Heading, TableBlock, Text
+from traincast.report.page import Block, Chart, Dropdown, Filtered, Folded, Heading, TableBlock, Text
 from traincast.report.sweeps.against_measured import agreement_blocks
 from traincast.report.sweeps.answer import Answer
-from traincast.report.sweeps.assumptions import assumptions, in_brief, results, topologies, trust, warnings
+from traincast.report.sweeps.assumptions import assumptions, results, sweep_notes, topologies
 from traincast.report.sweeps.curves import Trace, against_nodes, curves, guide, measured_points
 from traincast.report.sweeps.decision import (
     change_blocks,
     options_table,
     placement_blocks,
-    reach_blocks,
+    reach_table,
     sizes_table,
     speed_chart,
 )
@@ -34,17 +35,14 @@ _NOT_DRAWN = "This pipeline is long, and takes seconds to simulate again. A stud
 
 def scaling_report(experiment: Scaling, sweep: Sweep, findings: Findings) -> Report:
     answer, keys, rows = Answer(experiment, findings), findings.keys, sweep.ran
-    recommendation, reasons, cautions = answer.recommendation(), answer.reasons(), warnings(sweep)
-    cautions = [line for line in cautions if not recommendation.startswith(line.removesuffix("."))]
-    if rows["cost_per_hour"].notna().any() and "currency" not in experiment.model_fields_set:
-        cautions.append(f'Prices are taken to be in {experiment.currency}; the key "currency" names another.')
-    blocks: list[Block] = [Text(line, "warning") for line in sweep.surprises]
-    blocks += [Text(recommendation, "answer"), *_overview(answer, sweep)]
-    blocks += [Text(" ".join(cautions), "warning")] if cautions else []
-    blocks += [Heading("How sure it is", tag=weakest(rows["basis"])), Bullets([*reasons, trust(sweep)])]
+    notes = sweep_notes(sweep, experiment, answer.decisive(), answer.background())
+    table, overview = _overview(answer, sweep)
+    found = bool(findings.options or findings.against_measured)
+    first = FirstScreen(sweep.surprises, answer.recommendation(), answer.support(), table, notes, found)
+    blocks = [*first.blocks(), *overview]
     if decision := findings.decision:
-        blocks += [*placement_blocks(findings, decision), *reach_blocks(answer, decision)]
-    blocks += [*change_blocks(findings), Heading("In detail")]
+        blocks += placement_blocks(findings, decision)
+    blocks += [*change_blocks(findings), Heading("In detail", tag=weakest(rows["basis"]))]
     facets = dict(grouped(rows, keys.facets))
     colours = {name: at for at, (name, _) in enumerate(grouped(rows, keys.series))}
     if len(facets) > MAX_FACETS:  # drop-downs then filter two charts, in place of a section for each combination
@@ -56,39 +54,39 @@ def scaling_report(experiment: Scaling, sweep: Sweep, findings: Findings) -> Rep
     meaning = "100% efficiency means that N GPUs train N times as fast as one"
     if any(one.prediction and one.prediction.baseline_devices > 1 for one in findings.steps.values()):
         meaning = "Efficiency is a GPU's speed, over its speed in the smallest job that holds the model"
-    said = [*sweep.surprises, recommendation, *reasons]
-    if findings.options:
-        said += ["", *answer.reach_lines(), *answer.best_change()]
     return Report(
         experiment.title or f"Scaling study: {Path(sweep.grid.document.origin).stem}",
         f"{kind}. {meaning}." if rows.groupby("workload")["nodes"].nunique().max() > 1 else f"{meaning}.",
         blocks + assumptions(sweep),
         results(sweep),
-        [*said, "", *cautions, in_brief(sweep), trust(sweep)],
+        first.lines(explain=False),
         sweep.inputs,
         record_of(topologies(sweep)),
         chrome_trace(next(iter(findings.steps.values())).result),
+        first.lines(explain=True),
     )
 
 
-def _overview(answer: Answer, sweep: Sweep) -> list[Block]:
-    """Return the first screen's chart, and the table of options."""
+def _overview(answer: Answer, sweep: Sweep) -> tuple[TableBlock | None, list[Block]]:
+    """Return the first screen's table, and the chart and the table that follow it."""
     findings, floor = answer.findings, answer.experiment.min_efficiency
     if decision := findings.decision:
-        blocks: list[Block] = [speed_chart(findings, decision), options_table(answer, decision)]
+        blocks: list[Block] = [speed_chart(findings, decision)]
         if findings.option_count > len(findings.options):
             blocks.append(Text(f"The best of {findings.option_count:,} options; results.csv has them all.", "note"))
-        return blocks
+        if answer.asks_how_far:
+            ranges = Folded("How far each size could be off", [reach_table(answer, with_ranges=True)])
+            return reach_table(answer), [ranges, *blocks, options_table(answer, decision)]
+        if answer.has_curves:
+            blocks += [Heading(f"Most nodes that keep {floor:.0%} efficiency"), reach_table(answer, with_ranges=True)]
+        return options_table(answer, decision), blocks
     if not findings.options:
-        return agreement_blocks(findings.against_measured) if findings.against_measured else []
+        return None, agreement_blocks(findings.against_measured) if findings.against_measured else []
     own = {name: pd.DataFrame(findings.reaches[name, findings.chosen.name].rows) for name in findings.workloads}
     sizes = sorted(set(sweep.ran["nodes"]))
     traces = curves(dict(list(own.items())[:MAX_CURVES]), "efficiency", {name: at for at, name in enumerate(own)}, 100)
     traces.append(guide(f"{floor:.0%}", sizes, [100 * floor] * len(sizes)))
-    return [
-        against_nodes("Efficiency (%)", traces, f" {' '.join(answer.reach_lines())}", height=280),
-        sizes_table(answer),
-    ]
+    return sizes_table(answer), [against_nodes("Efficiency (%)", traces, "", height=280)]
 
 
 def _measured(sweep: Sweep, keys: CurveKeys, rows: pd.DataFrame) -> pd.DataFrame:

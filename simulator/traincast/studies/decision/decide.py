@@ -17,6 +17,7 @@ from traincast.studies.decision.unknowns import Draws, Unknown, dominant_unknown
 
 # An option is worth pointing out if it is this many times as fast as the winner, at up to this many times its cost.
 MUCH_FASTER, LITTLE_MORE = 1.25, 1.15
+_OUT_OF_REACH = 1e3
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,7 @@ class Decision:
     winner: int
     runner_up: int
     chances: list[float]  # of being the best, or as good
+    tied: list[int]  # the others that are as good as the winner, or likelier to be the best; the nearest first
     draws: Floats  # of `seconds`, along a first axis
     unknown: Unknown | None  # that which moves the gap to the runner-up most
     ends: list[AtEnd]
@@ -56,25 +58,39 @@ class Decision:
     placements: dict[str, Floats]  # `seconds` under each, where the options' fabrics differ
 
 
-def decide(options: Sequence[Option], rule: Rule, *, scatter: bool = True) -> Decision:
-    """Compare two or more options. With `scatter`, their fabrics are also tried under other placements."""
+def decide(options: Sequence[Option], rule: Rule, *, scatter: bool = True, winner: int | None = None) -> Decision:
+    """Compare two or more options. With `scatter`, their fabrics are also tried under other placements.
+
+    Give the `winner` where the rule has already picked it from more options than these.
+    """
     seconds = np.array([option.seconds for option in options])
-    winner, regrets = rule.pick(seconds), rule.regrets(seconds)
-    runner_up = _runner_up(rule, regrets, winner)
+    winner, regrets = rule.pick(seconds) if winner is None else winner, rule.regrets(seconds)
     jobs = [
         [draws_of(request, row["step_s"]) for request, row in zip(option.requests, option.rows, strict=True)]
         for option in options
     ]
     by_option = seconds[..., None] * np.array([[one.slowness for one in own] for own in jobs])
     draws = np.moveaxis(by_option, -1, 0)
-    drawn_regrets = rule.regrets(draws)
+    chances = rule.wins(draws).mean(axis=0)
+    others = [at for at in np.argsort(regrets, kind="stable").tolist() if at != winner]
+    tied = [at for at in others if rule.wins(seconds)[at] or chances[at] > chances[winner]]
+    topologies = [option.requests[0].case.topology for option in options]
+    # To turn to a tied option on the same hardware reverses no purchase, so those are set aside.
+    alike = [at for at in tied if topologies[at] == topologies[winner] and rule.per_hour is not None]
+    rivals = [at for at in others if at not in alike] or others
+    apart = np.where(np.isin(np.arange(len(options)), [winner, *rivals])[:, None], seconds, _OUT_OF_REACH * seconds)
+    runner_up, drawn_regrets = _runner_up(rule, rivals, winner), rule.regrets(draws)
     gap = drawn_regrets[:, runner_up] / drawn_regrets[:, winner]
     unknown, ends = dominant_unknown(gap, jobs[winner] + jobs[runner_up]), []
     if unknown:  # as ratios to the winner, so that what all options share cancels
-        at_ends = [seconds * factors for factors in unknown.effects(by_option / by_option[winner])]
+        at_ends = [apart * factors for factors in unknown.effects(by_option / by_option[winner])]
         ends = [AtEnd(rule.pick(one, holder=winner), one) for one in at_ends]
-    networks = [option.requests[0].case.topology.network for option in options]
-    links_differ = networks[winner].link.label != networks[runner_up].link.label
+    networks = [one.network for one in topologies]
+    # A price or a link can reverse the choice only against other hardware, and only from a clear lead.
+    rival = next((at for at in others if topologies[at] != topologies[winner]), None)
+    lead = regrets[rival] / regrets[winner] if rival is not None and rival not in tied else None
+    other_links = [at for at in others if networks[at].link.label != networks[winner].link.label]
+    links_differ = bool(other_links) and other_links[0] in (runner_up, rival) and other_links[0] not in tied
     fabrics_differ = len(set(networks)) > 1 and any(network.shape != "switch" for network in networks)
     return Decision(
         options,
@@ -82,36 +98,40 @@ def decide(options: Sequence[Option], rule: Rule, *, scatter: bool = True) -> De
         seconds,
         winner,
         runner_up,
-        rule.wins(draws).mean(axis=0).tolist(),
+        chances.tolist(),
+        tied,
         draws,
         unknown,
         ends,
-        None if rule.per_hour is None else _break_even_price(options[winner], regrets[runner_up] / regrets[winner]),
-        _break_even_bandwidth(rule, seconds, winner, jobs[winner]) if links_differ else None,
+        _break_even_price(options[winner], lead) if lead and rule.per_hour is not None else None,
+        _break_even_bandwidth(rule, apart, winner, jobs[winner]) if links_differ else None,
         None if rule.per_hour is None else much_faster(seconds, seconds * rule.per_hour, winner),
         _placements(options, seconds) if scatter and fabrics_differ else {},
     )
 
 
-def _runner_up(rule: Rule, regrets: Floats, winner: int) -> int:
-    """Among unpriced networks the question is whether a slower one would do."""
-    others = [at for at in range(len(regrets)) if at != winner]
+def _runner_up(rule: Rule, others: list[int], winner: int) -> int:
+    """`others` come best first. Among unpriced networks the question is whether a slower one would do."""
     if rule.per_hour is None and rule.grades is not None:
         others = [at for at in others if rule.grades[at] < rule.grades[winner]] or others
-    return min(others, key=lambda at: regrets[at])
+    return others[0]
 
 
 def much_faster(seconds: Floats, costs: Floats, chosen: int) -> int | None:
     """Return the fastest option that is much faster than the chosen one for a little more money."""
+    if not (costs > 0).all():  # nothing is a little more than free
+        return None
     speeds, dearer = geometric_mean(seconds[chosen] / seconds), geometric_mean(costs / costs[chosen])
     worth = np.flatnonzero((speeds >= MUCH_FASTER) & (dearer <= LITTLE_MORE))
     return int(worth[speeds[worth].argmax()]) if len(worth) else None
 
 
-def _break_even_price(winner: Option, margin: float) -> float:
-    """`margin` is the runner-up's cost over the winner's. A dearer purchase takes no more power."""
+def _break_even_price(winner: Option, margin: float) -> float | None:
+    """`margin` is the rival's cost over the winner's. A dearer purchase takes no more power."""
     row, request = winner.rows[0], winner.requests[0]
     nodes, purchase = request.case.job().allocation.node_count, request.case.topology.purchase
+    if request.pricing == "own" or not row["cost_per_hour"]:
+        return None
     if request.pricing == "rent" or not purchase:
         return float(row["cost_per_hour"] * margin / nodes)
     hours = purchase.years * HOURS_PER_YEAR * purchase.utilisation

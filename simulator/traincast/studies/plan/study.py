@@ -6,7 +6,7 @@ Each size and machine is a candidate, in the fastest layout that the search find
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, cast
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from traincast.predict.case import TOPOLOGY_KEYS, Case
 from traincast.predict.request import Request, Row, predict_rows
 from traincast.studies.decision.changes import Change, single_changes
 from traincast.studies.decision.decide import Decision, Option, decide
-from traincast.studies.decision.rule import TIE, Rule
+from traincast.studies.decision.rule import Rule, priced_rule
 from traincast.studies.experiment import Experiment, Grid, Share, settings_of
 from traincast.studies.plan.search import search_under_fit
 from traincast.studies.plan.space import Space
@@ -51,12 +51,12 @@ class Plan(Experiment):
 class Choice:
     """Rows of the sweep's table."""
 
-    cheapest: int | None  # of those that qualify, and in a tie the fastest: the recommendation
+    cheapest: int | None  # of those that qualify, with ties broken by the rule: the recommendation
     fastest: int | None
     trade_off: int | None  # with the least product of time and cost
     nearest_miss: int | None  # where nothing qualifies
     pareto: list[int]  # of all that fit, those that no other beats in both time and cost; fastest first
-    compared: Sequence[int] = ()  # the cheapest, and then its nearest rivals on other machines or networks
+    compared: Sequence[int] = ()  # the cheapest, and then its nearest rivals on other machines or networks, or that tie
     decision: Decision | None = None  # among those
     changes: Sequence[Change] = ()  # that would speed up the cheapest, and that the search does not try
 
@@ -84,15 +84,17 @@ def run_plan(document: Document, options: Options) -> tuple[Plan, Sweep, Choice]
     if not plan.training:
         cause = "a plan needs the length of training: tokens, samples, or epochs and epoch_samples"
         raise document.error(("samples",), cause)
-    if plan.purchase_budget and plan.pricing != "buy":
-        raise document.error(("purchase_budget",), 'goes with "pricing: buy"')
     grid = Grid(document, plan, {"nodes": _sizes(document, plan)})
+    if plan.purchase_budget and "buy" not in (plan.pricing, *(one.pricing for one, _ in grid.machines)):
+        raise document.error(("purchase_budget",), 'goes with "pricing: buy"')
 
     def keep(case: Case) -> bool:
         if "max_nodes" in document.data and case.settings.nodes > plan.max_nodes:
             raise document.error(("max_nodes",), "is below the nodes that the file lists; remove one of them")
         if plan.max_global_batch and (case.settings.global_batch or 0) > plan.max_global_batch:
             return False
+        if "nodes" not in grid.axes:  # a size that was asked for gets a row, which says why it cannot run
+            return True
         try:
             return next(Space(case, plan.max_global_batch).splits(), None) is not None
         except InputError:  # its row says why
@@ -102,7 +104,7 @@ def run_plan(document: Document, options: Options) -> tuple[Plan, Sweep, Choice]
     table, ran = sweep.table, sweep.ran
     if ran["cost_per_hour"].isna().any():
         name = sweep.points[ran.index[ran["cost_per_hour"].isna()][0]].case.topology.name
-        cause = sweep.unpriced or f"{name} has no node.price_per_hour"
+        cause = sweep.unpriced or f'{name} has no node.price_per_hour; for what you own, set "pricing: own"'
         raise InputError(f"{document.origin}: a plan needs prices: {cause}")
     if plan.budget and plan.pricing == "buy" and not plan.purchase_budget:
         sweep.notes.append(
@@ -110,16 +112,16 @@ def run_plan(document: Document, options: Options) -> tuple[Plan, Sweep, Choice]
         )
     if "nodes" in plan.sweep and (dropped := math.prod(map(len, grid.axes.values())) - len(table)):
         cause = "pass the cap on the global batch, or cannot share it out"
-        sweep.notes.append(f"Left out: {counted(dropped, 'combination')} that would {cause}.")
+        sweep.background.append(f"Left out: {counted(dropped, 'combination')} that would {cause}.")
     misses = overshoots(table, plan)
     table["qualifies"] = table["error"].isna() & (misses.max(axis=1) <= 1)
     table["misses"] = [", ".join(misses.columns[row > 1]) for row in misses.to_numpy()]
     if plan.deadline:
         times = table[["train_s", "low_train_s", "high_train_s"]].to_numpy()
         table["deadline_chance"] = [chance_below(plan.deadline, *row) for row in times]
-    choice = _choose(sweep.ran, misses)
+    choice = _choose(sweep.ran, misses, plan)
     table["recommended"] = table.index == choice.cheapest
-    return plan, sweep, _weighed(sweep, choice)
+    return plan, sweep, _weighed(sweep, choice, plan)
 
 
 def _sizes(document: Document, plan: Plan) -> list[int]:
@@ -149,11 +151,11 @@ def overshoots(table: pd.DataFrame, plan: Plan) -> pd.DataFrame:
     return pd.DataFrame(ratios)
 
 
-def _ties(rows: pd.DataFrame) -> "pd.Series[bool]":
-    return rows["train_cost"].le((1 + TIE) * rows["train_cost"].min())
+def _rule(rows: pd.DataFrame, plan: Plan) -> Rule:
+    return priced_rule([[cast(Row, row)] for row in rows.to_dict("records")], hurried=bool(plan.deadline))
 
 
-def _choose(rows: pd.DataFrame, misses: pd.DataFrame) -> Choice:
+def _choose(rows: pd.DataFrame, misses: pd.DataFrame, plan: Plan) -> Choice:
     worst = misses.loc[rows.index].max(axis=1)
     allowed = rows[(misses.loc[rows.index, ["global batch", "memory"]] <= 1).all(axis=1)]
     by_time = allowed.sort_values(["train_s", "train_cost"], kind="stable")
@@ -162,22 +164,25 @@ def _choose(rows: pd.DataFrame, misses: pd.DataFrame) -> Choice:
     if good.empty:
         nearest = int(worst.index[int(worst.argmin())]) if math.isfinite(worst.min()) else None
         return Choice(None, None, None, nearest, pareto)
-    cheapest, trade_off = _ties(good).argmax(), (good["train_s"] * good["train_cost"]).argmin()
+    cheapest = _rule(good, plan).pick(good[["train_s"]].to_numpy(float))
+    trade_off = (good["train_s"] * good["train_cost"]).argmin()
     return Choice(int(good.index[int(cheapest)]), int(good.index[0]), int(good.index[int(trade_off)]), None, pareto)
 
 
-def _weighed(sweep: Sweep, choice: Choice) -> Choice:
+def _weighed(sweep: Sweep, choice: Choice, plan: Plan) -> Choice:
     """Add how sure the cheapest is to be so, and what would speed it up."""
     if choice.cheapest is None:
         return choice
     good = sweep.ran[sweep.ran["qualifies"]].sort_values(["recommended", "train_cost"], ascending=[False, True])
-    hardware = [key for key in sweep.grid.axes if key.partition(".")[0] in ("topology", *TOPOLOGY_KEYS)]
+    hardware = [key for key in sweep.grid.axes if key.partition(".")[0] in ("machine", "topology", *TOPOLOGY_KEYS)]
     rows = (good[~good[hardware].astype(str).duplicated()] if hardware else good[:1]).index[:MAX_COMPARED].tolist()
+    if (least := int(good["train_cost"].idxmin())) not in rows:
+        rows.append(least)
     figures = [{str(key): value for key, value in sweep.table.iloc[row].items()} for row in rows]
     options = [
         Option(str(row), [sweep.requests[row]], [own], np.array([own["train_s"]]))
         for row, own in zip(rows, figures, strict=True)
     ]
-    decision = decide(options, Rule(np.array([[own["cost_per_hour"]] for own in figures]))) if rows[1:] else None
+    decision = decide(options, _rule(good.loc[rows], plan), winner=0) if rows[1:] else None
     changes = single_changes(sweep.requests[choice.cheapest], skip=[*_SEARCHED, *sweep.grid.axes])
     return replace(choice, compared=rows, decision=decision, changes=changes)

@@ -15,7 +15,7 @@ from traincast.predict.shortfall import shortfall
 from traincast.progress import progress
 from traincast.studies.decision.changes import Change, single_changes
 from traincast.studies.decision.decide import Decision, Option, decide, much_faster
-from traincast.studies.decision.rule import Rule, geometric_mean
+from traincast.studies.decision.rule import Rule, geometric_mean, priced_rule
 from traincast.studies.decision.size import Reach, reach_of
 from traincast.studies.experiment import Experiment, Grid, Share, name_of, settings_of
 from traincast.studies.sweeps.step_detail import StepDetail, step_detail
@@ -159,7 +159,10 @@ def _places(rows: pd.DataFrame) -> pd.DataFrame:
 
     An option must run every workload; if none does, the workloads are those of the option that runs most.
     """
-    largest = rows[rows["nodes"] == rows.groupby("_workload")["nodes"].transform("max")]
+    largest = rows[
+        rows["nodes"]
+        == rows.groupby([key for key in ("_workload", "machine") if key in rows])["nodes"].transform("max")
+    ]
     places = largest.assign(_at=largest.index).pivot(index="_option", columns="_workload", values="_at")
     places = places.loc[largest["_option"].unique(), largest["_workload"].unique()[:MAX_FACETS]]
     runs = places.notna().to_numpy()
@@ -179,8 +182,8 @@ def _seconds(sweep: Sweep, places: Sequence[int]) -> Floats:
 
 def _rule(sweep: Sweep, places: pd.DataFrame, choices: list[str]) -> Rule:
     prices = sweep.table["cost_per_hour"].to_numpy(float)[places.to_numpy()]
-    if (prices > 0).all():
-        return Rule(per_hour=prices)
+    if (prices >= 0).all() and prices.any():
+        return priced_rule([_rows(sweep.table.loc[own]) for own in places.to_numpy().tolist()])
     if not all(key.startswith(("network.link", "node.nics")) for key in choices):
         return Rule()
     topologies = [sweep.points[at].case.topology for at in places.iloc[:, 0]]

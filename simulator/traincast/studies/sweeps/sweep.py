@@ -40,9 +40,10 @@ class Sweep:
     table: pd.DataFrame  # a row for each point, in order
     measured: pd.DataFrame
     inputs: dict[Path, str]  # the files that were read, and their SHA-256
-    notes: list[str]
+    notes: list[str]  # where the file did not do what it seems to
     unpriced: str | None  # why costs were left out
     surprises: list[str]  # measured runs that are far from what was expected; an answer opens with them
+    background: list[str]  # what the figures count
 
     @property
     def ran(self) -> pd.DataFrame:
@@ -69,7 +70,10 @@ def run_sweep(
     if measurements:
         _check_workloads(grid, points, measured)
     evidence = {name: tuple(one for _, one in found) * experiment.fit_to_measured for name, found in measured.items()}
-    requests = [Request(point.case, experiment.pricing, evidence[str(point.labels["workload"])]) for point in points]
+    requests = [
+        Request(point.case, point.pricing or experiment.pricing, evidence[str(point.labels["workload"])])
+        for point in points
+    ]
     digests = Digests(repr(solve))
     rows = _rows(requests, [digests.of(request) for request in requests], options, solve)
     if solve:
@@ -86,21 +90,23 @@ def run_sweep(
         raise InputError(f"{grid.document.origin}: no point can run: {rows[0]['error']}")
     table = pd.DataFrame([{**point.labels, **row, **point.labels} for point, row in zip(points, rows, strict=True)])
     table["nodes"] = [point.case.settings.nodes for point in points]
+    background = []
     if same := _measured_at(points, measured):
         table["measured_samples_per_s"] = pd.Series(same)
         errors = (table["samples_per_s"].astype(float) / table["measured_samples_per_s"] - 1).abs().dropna()
         if len(errors) and not experiment.fit_to_measured:
             off = f"a median of {errors.median():.1%}, and at most {errors.max():.1%}"
-            notes.append(f"Against {counted(len(errors), 'measured run')}, throughput is off by {off}.")
+            background.append(f"Against {counted(len(errors), 'measured run')}, throughput is off by {off}.")
     table = table.reindex(columns=[*table.columns.drop("error", errors="ignore"), "error"])
-    if "pricing" not in grid.document.data and any(point.case.topology.purchase for point in points):
-        notes.append('purchase has no effect without "pricing: buy": any costs here are rent.')
+    if "pricing" not in grid.document.data and any(one.case.topology.purchase and not one.pricing for one in points):
+        notes.append('purchase has no effect without "pricing: buy" or "pricing: own": any costs here are rent.')
     notes += _caveats(grid, points, table[table["error"].isna()])
     if experiment.training:
         largest = max((at for at, row in enumerate(rows) if "error" not in row), key=lambda at: rows[at]["devices"])
-        notes.append(experiment.training.assumptions(requests[largest], rows[largest]))
+        background.append(experiment.training.assumptions(requests[largest], rows[largest]))
     opening = [line for own in evidence.values() for line in surprises(own)]
-    return Sweep(grid, points, requests, table, _measured_table(measured), digests.files, notes, unpriced, opening)
+    runs = _measured_table(measured)
+    return Sweep(grid, points, requests, table, runs, digests.files, notes, unpriced, opening, background)
 
 
 def _caveats(grid: Grid, points: list[Point], ran: pd.DataFrame) -> list[str]:
@@ -198,6 +204,7 @@ def _with_chosen(points: list[Point], rows: list[Row]) -> list[Point]:
         Point(
             {**point.labels, **{key: own.get(key, row.get(key, "default")) for key in keys}},
             with_choices(point.case, own),
+            point.pricing,
         )
         for point, row, own in zip(points, rows, chosen, strict=True)
     ]
