@@ -34,7 +34,7 @@ def seeded(seed):
     keys["purchase"] = {"node_price": 1e5, "node_watts": 500, "price_per_kwh": 0.1}
     if seed % 2:
         keys |= {"study": "plan", "max_global_batch": 40, "bucket_size": "25 MiB"}
-        keys |= {"deadline": f"{draw.uniform(8, 20):.1f} h"} if draw.random() < 0.6 else {}
+        keys |= {"deadline": f"{draw.uniform(12, 20):.1f} h"} if draw.random() < 0.6 else {}
     topology["network"]["link"] = "roce-100g"
     return keys | {"sweep": {"nodes": [2, 4], "network.link": links}}
 

@@ -54,7 +54,7 @@ def test_the_choice_turns_at_the_break_even_price(study, extra, winner):
 
 def test_a_much_faster_option_for_a_little_more_money_is_pointed_out(study):
     # 20 x 110.6 over 10 x 200.6 is 1.10.
-    assert "If time matters, take 80g: training costs 10% more, and toy.json trains 1.8 times" in rented(study, 10)
+    assert "If time matters: with 80g training costs 10% more, and toy.json trains 1.8 times" in rented(study, 10)
     assert "If time matters" not in rented(study, 20)
 
 
@@ -68,7 +68,7 @@ def test_a_tie_in_speed_goes_to_the_cheaper_wherever_it_is_listed(study):
 
 def test_equal_options_are_called_a_tie(study):
     summary = study(topology=cluster(), sweep={"bucket_size": ["200 MiB", "400 MiB"]}, **TWO_NODES).summary
-    assert summary.startswith("Take bucket_size 200 MiB or bucket_size 400 MiB: on 2 nodes they tie")
+    assert summary.startswith("Choose bucket_size 200 MiB: it ties with bucket_size 400 MiB in speed")
 
 
 def test_a_near_miss_is_called_one(study):
@@ -98,8 +98,8 @@ def test_where_one_unknown_decides_both_ends_and_the_measurement_are_given(study
     keys |= {"node.price_per_hour": 0, "nodes": 4, "sweep": {"network.link": priced}}
     summary = study(workloads="vgg16", topology="dgx1-v100", **keys).summary
     assert 20 < figure_after("within 1% of it, is", summary) < 80
-    assert "It depends on the hosts' TCP rate" in summary
-    assert 'the choice is roce-25g, and at the high end ethernet-100g. To settle it, run "traincast bench"' in summary
+    assert "The choice depends on the hosts' TCP rate" in summary
+    assert 'low end roce-25g wins, and at the high end ethernet-100g. To settle it, run "traincast bench"' in summary
 
 
 def test_bought_networks_are_compared_in_money_and_in_speed(study):

@@ -26,8 +26,11 @@ def test_each_machine_has_its_own_size_price_and_best_layout(study):
 
 
 def test_a_machine_without_a_size_is_tried_at_each(study):
-    table = study(**TOY, max_nodes=2, sweep={"machine": [CLOUD, {"topology": "aws-p3dn"}]}).table
-    assert table[["machine", "nodes"]].to_numpy().tolist() == [["4 x aws-p3", 4], ["aws-p3dn", 1], ["aws-p3dn", 2]]
+    table = study(**TOY, max_nodes=4, sweep={"machine": [CLOUD, {"topology": "aws-p3dn"}]}).table
+    assert table[["machine", "nodes"]].to_numpy().tolist() == [
+        ["4 x aws-p3", 4],
+        *(["aws-p3dn", n] for n in (1, 2, 3, 4)),
+    ]
 
 
 def test_a_machine_that_cannot_run_keeps_its_row(study):
@@ -47,7 +50,7 @@ def test_a_server_that_is_owned_is_used_and_not_rented(study, tmp_path, owned):
     machines = {"machine": [OURS | owned, CLOUD]}
     results = study(tmp_path / "out", **TOY, sweep=machines)
     assert results.summary.startswith("Use 1 x ours: training on 10 million samples takes about")
-    hurried = study(**TOY, deadline=f"{results.table['train_s'][0] / 2} s", sweep=machines)
+    hurried = study(**TOY, deadline=f"{results.table['train_s'].mean()} s", sweep=machines)
     assert hurried.summary.startswith("Rent 4 x aws-p3")
 
 
@@ -56,7 +59,7 @@ def test_a_server_that_is_owned_is_used_and_not_rented(study, tmp_path, owned):
     [
         ({"machine": [CLOUD], "nodes": [1, 2]}, "nodes: is swept and also set for a machine"),
         ({"machine": ["aws-p3"]}, "expected keys and values"),
-        ({"machine": [CLOUD | {"nodse": 2}]}, 'did you mean "nodes"'),
+        ({"machine": [CLOUD | {"nodees": 2}]}, 'did you mean "nodes"'),
         ({"machine": [{"nodes": 2}]}, "topology: required"),
     ],
 )

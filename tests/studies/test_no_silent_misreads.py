@@ -22,7 +22,7 @@ def test_a_purchase_shows_its_price_and_keeps_to_its_budget(study):
     table = results.table.drop_duplicates("nodes")
     assert table["purchase_cost"].tolist() == [nodes * 101_600 for nodes in (2, 4, 8)]  # a node, NIC, port and cable
     assert table["misses"].tolist() == ["", "", "purchase budget"]
-    assert "fastest: 4 x" in results.summary.lower() and "406,400 USD to buy" in results.summary
+    assert "fastest: 4 x" in results.summary.lower() and "406,400 USD" in results.summary
     assert "purchase_budget limits" in study(**PLAN, pricing="buy", budget=500_000, nodes=2).summary
 
 

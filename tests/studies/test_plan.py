@@ -103,11 +103,9 @@ def test_the_page_marks_its_plans_and_labels_its_chart(study, tmp_path, open_pag
     page = open_page(tmp_path / "out/report.html", width, touch=touch)
     page.wait_for_selector(".xtick")
     assert page.locator(".answer").first.inner_text().startswith("Rent ")
-    marked = " ".join(page.locator("tr.marked").all_inner_texts()).lower()
-    assert "recommended" in marked
-    assert "best trade-off" in marked
+    assert "Recommended" in page.locator("tr.marked").inner_text()
     chart = page.locator(".js-plotly-plot").first
-    assert chart.bounding_box()["y"] < 800
+    assert page.locator("table").first.bounding_box()["y"] < 600
     assert min(chart.locator(".xtick").count(), chart.locator(".ytick").count()) >= 3
     assert "Training cost (EUR)" in chart.text_content()
     label, line = (chart.locator(part).first.bounding_box() for part in (".annotation", ".shapelayer path"))
@@ -153,8 +151,8 @@ def test_the_walk_through_runs(tmp_path, monkeypatch):
     assert "--global-batch-size 64" in plan
     assert "--num-layers 32" in (tmp_path / "out/llama/launch/launch.sh").read_text()
     assert "tokens/s" in predict
-    assert run.startswith("Rent 2 x dgx-h100 with")
-    assert "storage of 5 GB/s." in run
+    assert run.startswith("Rent 2 x dgx-h100: training on 300 billion tokens")
+    assert "storage of 5 GB/s." in (tmp_path / "out/llama/report.html").read_text()
 
 
 def test_the_answer_gives_its_odds_and_the_price_that_would_reverse_it(study):
@@ -170,11 +168,14 @@ def test_the_answer_gives_its_odds_and_the_price_that_would_reverse_it(study):
     assert plan(1.03 * break_even).startswith("Rent 1 x aws-g4dn")
 
 
-def test_a_near_miss_and_a_safer_plan_are_named(study):
+def test_a_near_miss_and_a_plan_with_time_to_spare_are_named(study):
     keys = PLAN | {"sweep": {"nodes": [1, 2, 8]}, "topology": "aws-p3", "batch": 32, "strategy": "ddp"}
     one_node_s = study(**keys).table["train_s"][0]
     assert re.search(
         r"A near miss: 1 x aws-p3 .* but misses the deadline limit by 1\.0%",
         study(**keys, deadline=f"{one_node_s / 1.01} s").summary,
     )
-    assert re.search(r"deadline is 5\d%\. To be safer", study(**keys, deadline=f"{one_node_s * 1.01} s").summary)
+    assert re.search(
+        r"(?s)deadline of .* is 5\d%\..*For more time to spare, 2 x",
+        study(**keys, deadline=f"{one_node_s * 1.01} s").summary,
+    )

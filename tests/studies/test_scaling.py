@@ -30,7 +30,9 @@ def test_the_answer_names_the_largest_cluster_and_the_slowest_good_network(study
         "up to 16 nodes (the most tried) with 200g, 400g or 800g; up to 4 nodes with 52g; on 1 node only with 8g"
         in results.summary
     )
-    assert results.summary.startswith("Choose 400g: on 16 nodes it is the slowest network that comes within 5% of the")
+    assert (
+        "toy.json needs 200g. For speed, choose 400g, the most modest network that comes within 5%" in results.summary
+    )
 
 
 def test_the_efficiency_floor_can_be_set(study):

@@ -6,12 +6,14 @@ from statistics import median
 
 import plotly.graph_objects as go
 
-from traincast.calibration.evidence import LARGE_BYTES
+from traincast.calibration.evidence import LARGE_BYTES, SizeSweep
 from traincast.calibration.fit_topology import FittedCurve, FittedFigure, TopologyFit
 from traincast.report.page import Block, Bullets, Chart, Heading, TableBlock, Text, render_page
 from traincast.report.theme import SYMBOLS, figure, plain, series_colour
 from traincast.traces.bus import bus_factor
 from traincast.units import counted, format_bit_rate, format_bytes, format_seconds
+
+GOOD_FIT, FAIR_FIT = 0.05, 0.15  # median errors
 
 
 def health_verdict(fit: TopologyFit) -> str:
@@ -40,7 +42,7 @@ def health_table(fit: TopologyFit) -> TableBlock:
         [
             Path(check.sweep.source).name,
             check.sweep.operation,
-            check.sweep.shape,
+            _size(check.sweep),
             f"{check.expected / 1e9:.3g} GB/s",
             f"{check.measured / 1e9:.3g} GB/s",
             f"{check.measured / check.expected:.0%}",
@@ -48,7 +50,7 @@ def health_table(fit: TopologyFit) -> TableBlock:
         for check in fit.health.checks
         if check.has_data_sheet
     ]
-    return TableBlock(["log", "of", "nodes x ranks", "expected", "measured", "share"], rows, text_columns=2)
+    return TableBlock(["log", "of", "on", "expected", "measured", "share"], rows, text_columns=3)
 
 
 def problems(fit: TopologyFit) -> list[str]:
@@ -78,35 +80,37 @@ def runs_table(fit: TopologyFit) -> TableBlock:
             [
                 Path(sweep.source).name,
                 sweep.operation + ("" if curve.fitted else f" ({curve.use})"),
-                sweep.shape,
+                _size(sweep),
                 f"{sweep.peak_bus_bandwidth / 1e9:.4g} GB/s",
                 *(f"{error:.1%}" for error in (median(before), median(after), max(after))),
             ]
         )
     for test in fit.links:
         value = format_seconds(test.value) if test.quantity == "latency" else f"{test.value / 1e9:.4g} GB/s"
-        rows.append([Path(test.source).name, f"one link's {test.quantity}", "2 x 1", value, "-", "-", "-"])
-    return TableBlock(["log", "of", "nodes x ranks", "best", "error before", "fitted", "worst"], rows, text_columns=2)
+        rows.append([Path(test.source).name, f"one link's {test.quantity}", "2 nodes", value, "-", "-", "-"])
+    return TableBlock(["log", "of", "on", "best", "error before", "fitted", "worst"], rows, text_columns=3)
 
 
 def accuracy(fit: TopologyFit) -> str:
     errors = [abs(math.expm1(e)) for curve in fit.curves if curve.fitted for e in curve.errors(curve.after)]
     if not errors:
         return "Only single links were measured; collectives keep their nominal figures."
+    error, nodes = median(errors), max(curve.sweep.nodes or 1 for curve in fit.curves if curve.fitted)
+    grade = "good" if error <= GOOD_FIT else "fair" if error <= FAIR_FIT else "poor, so do not rely on it"
     return (
-        f"The median error on the {counted(len(errors), 'largest row')} is {median(errors):.1%}. "
-        "These rows were fitted: expect more on larger jobs."
+        f"The fit is {grade}: its median error on large messages is {error:.1%}. "
+        f"Expect larger errors beyond {counted(nodes, 'node')}."
     )
 
 
 def calibration_page(fit: TopologyFit) -> str:
-    blocks: list[Block] = [Text(health_verdict(fit), "answer"), *(Text(line, "warning") for line in problems(fit))]
+    verdict = Text(health_verdict(fit), "alarm" if fit.health.findings else "answer")
+    blocks: list[Block] = [verdict, *(Text(line, "warning") for line in problems(fit)), Text(accuracy(fit))]
     if (checked := health_table(fit)).rows:
         blocks.append(checked)
-    blocks.append(Text(accuracy(fit)))
     for operation in dict.fromkeys(curve.sweep.operation for curve in fit.curves):
         curves = [curve for curve in fit.curves if curve.sweep.operation == operation]
-        caption = "Points are measured, and lines simulated on the fitted topology. Each run is named as nodes x ranks."
+        caption = "Points are measured, and lines simulated on the fitted topology."
         blocks += [Heading(operation, tag="calibrated"), Chart(_chart(curves), caption)]
     blocks += [Heading("Fitted figures"), figures_table(fit), Heading("Logs"), runs_table(fit)]
     if fit.topology.notes or fit.warnings:
@@ -114,12 +118,16 @@ def calibration_page(fit: TopologyFit) -> str:
     return render_page(f"Calibration of {fit.topology.name}", fit.topology.description, blocks)
 
 
+def _size(sweep: SizeSweep) -> str:
+    return f"{counted(sweep.nodes or 1, 'node')}, {counted(sweep.ranks or 2, 'rank')}"
+
+
 def _chart(curves: list[FittedCurve]) -> go.Figure:
     chart = figure("Message size (bytes)", "Bus bandwidth (GB/s)", xaxis_type="log", xaxis_exponentformat="SI")
     for at, curve in enumerate(curves):
         sweep, colour = curve.sweep, series_colour(at)
         sizes, factor = [size for size, _ in sweep.times], bus_factor(sweep.operation, sweep.ranks or 2) / 1e9
-        name = plain(sweep.shape + " (left out)" * (curve.use == "left out"))
+        name = plain(f"{Path(sweep.source).name}: {_size(sweep)}" + (" (left out)" if curve.use == "left out" else ""))
         marker = {"color": colour, "symbol": SYMBOLS[at % len(SYMBOLS)], "size": 7}
         looks = (
             ([seconds for _, seconds in sweep.times], {"mode": "markers", "marker": marker}),

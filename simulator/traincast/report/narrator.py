@@ -169,7 +169,7 @@ class Narrator:
         bought = request.pricing == "buy"
         if price := decision.break_even_price:
             now = row["purchase_cost" if bought else "cost_per_hour"] / request.case.job().allocation.node_count
-            digits = next((digits for digits in range(3, 6) if round_down(price, digits) > (price + now) / 2), 6)
+            digits = next((digits for digits in range(4, 6) if round_down(price, digits) > (price + now) / 2), 6)
             limit, today = (format_money(amount, self.currency) for amount in (round_down(price, digits), now))
             if price > now and limit != today:
                 unit = "with its share of the network" if bought else "an hour"

@@ -3,6 +3,7 @@ const TOUCH = matchMedia("(pointer: coarse)").matches;
 const CONFIG = {
   displaylogo: false,
   showSendToCloud: false,
+  doubleClick: TOUCH ? false : "reset",  // two taps on neighbouring points are not a double click
   displayModeBar: TOUCH ? false : "hover",
   modeBarButtons: [["toImage", "resetScale2d"]],
 };
@@ -30,6 +31,7 @@ function plot(chart) {
   if (narrow) {
     layout.legend = {...layout.legend, orientation: "v", x: 0, y: 1, xanchor: "left", yanchor: "top"};
     layout.font = {...layout.font, size: 11};
+    layout.hoverlabel = {...layout.hoverlabel, font: {size: 11}};
   }
   chart.classList.toggle("narrow", narrow);
   Plotly.newPlot(chart, shown, layout, CONFIG);
@@ -66,7 +68,8 @@ function nameSpans(chart, spans) {
     const x = xaxis.p2l(left), row = Math.round(yaxis.p2l(top));
     const inside = left >= 0 && left <= xaxis._length && top >= 0 && top <= yaxis._length;
     let found = null, nearest = xaxis.p2l(left + 3) - x;
-    for (const span of inside ? spans : []) {
+    const hidden = new Set(chart.data.filter(trace => trace.visible === "legendonly").map(trace => trace.name));
+    for (const span of inside ? spans.filter(one => !hidden.has(one[4])) : []) {
       const distance = Math.max(span[1] - x, x - span[2], 0);
       const shorter = !found || span[2] - span[1] < found[2] - found[1];
       if (span[0] === row && (distance < nearest || (distance === nearest && shorter))) [found, nearest] = [span, distance];

@@ -27,7 +27,7 @@ class Heading:
 @dataclass(frozen=True)
 class Text:
     text: str
-    style: str = ""  # answer, warning, note or code
+    style: str = ""  # answer, alarm, warning, note or code
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Chart:
     figure: go.Figure
     caption: str = ""
     traces: Sequence[Mapping[str, object]] = ()  # more traces, as plain data: plotly is slow to check thousands
-    # A timeline's bars, as (row, start, end, plain text). The page names the one that is under the pointer.
-    spans: Sequence[tuple[int, float, float, str]] = ()
+    # A timeline's bars, as (row, start, end, plain text, series). The page names the one that is under the pointer.
+    spans: Sequence[tuple[int, float, float, str, str]] = ()
 
     def json(self) -> str:
         """Return the chart as JSON that is safe inside a script element."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from traincast.report.inspection import summary
 from traincast.report.inspection.compare import CHANGES, comparison
-from traincast.report.inspection.timeline import MAX_RANKS, timeline
+from traincast.report.inspection.timeline import MAX_RANKS, marked_straggler, timeline
 from traincast.report.page import Block, Chart, Dropdown, Heading, render_page
 from traincast.report.theme import ACTIVITIES, SERIES, figure
 from traincast.studies.inspection.run import Inspection
@@ -34,7 +34,12 @@ def _blocks(run: Inspection) -> list[Block]:
     sections, chart = summary.sections(run, ROWS), timeline(run)
     if summary.TIME in sections:
         ranks = run.ranks[:: -(-len(run.ranks) // MAX_RANKS)]
-        sections[summary.TIME].insert(0, _parts_chart({f"rank {rank.rank}": rank.parts for rank in ranks}))
+        bars = {
+            marked_straggler(f"straggler: {name}") if rank is run.straggler else name: rank.parts
+            for name, rank in ((f"rank {rank.rank}", rank) for rank in run.ranks)
+            if rank is run.straggler or any(rank is one for one in ranks)
+        }
+        sections[summary.TIME].insert(0, _parts_chart(bars))
         if len(run.breakdowns[0].steps) > 1:
             sections[summary.TIME].append(_steps_chart(run))
     if summary.TRAFFIC in sections and run.trace.world_size > 2:

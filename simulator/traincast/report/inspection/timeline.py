@@ -25,7 +25,7 @@ MAX_SAMPLES = 1000  # of a counter
 MAX_STEP_LINES = 200
 LANE_PX, COUNTER_PX = 24, 80
 
-_Bar = tuple[int, float, float, str]  # lane, start and end in milliseconds, text
+_Bar = tuple[int, float, float, str, str]  # lane, start and end in milliseconds, text, series
 _LEGEND = PART_NAMES | {"input": "input", "communication": "collective"}
 
 
@@ -53,7 +53,9 @@ def timeline(run: Inspection) -> Chart | None:
     chart = figure("time (ms)", "", plot_px + 110, hovermode="closest")
     grain_s = _grain(groups)
     bars = _add_bars(chart, groups, lanes, grain_s)
-    axis = {"tickvals": list(lanes.values()), "ticktext": list(lanes), "range": [len(lanes) - 0.5, -0.5]}
+    marked = f"rank {straggler.rank} " if straggler else None
+    ticks = [marked_straggler(lane) if marked and lane.startswith(marked) else lane for lane in lanes]
+    axis = {"tickvals": list(lanes.values()), "ticktext": ticks, "range": [len(lanes) - 0.5, -0.5]}
     axis_style = {"fixedrange": True, "showgrid": False, "zeroline": False, "tickfont": {"size": 11}}
     chart.update_layout(yaxis=axis | axis_style | {"domain": [1 - lanes_px / plot_px, 1], "visible": bool(lanes)})
     for place, (title, lines) in enumerate(panels.items()):
@@ -68,10 +70,16 @@ def timeline(run: Inspection) -> Chart | None:
         chart.update_layout(shapes=[line | {"x0": step.end * 1e3, "x1": step.end * 1e3} for step in steps])
 
     caption = "Point at a bar for its name. With a mouse, drag to zoom and double-click to go back."
+    if straggler:
+        caption += f" Rank {straggler.rank}, marked ►, is the straggler."
     caption += " Dotted lines end the first rank's steps." * bool(steps)
     caption += f" Spans under {grain_s * 1e3:.2g} ms are drawn together with their neighbours." * bool(grain_s)
     caption += f" {len(shown)} of {len(run.breakdowns)} ranks are shown." * (len(shown) < len(run.breakdowns))
     return Chart(chart, caption, spans=bars)
+
+
+def marked_straggler(label: str) -> str:
+    return f'<span style="color:{ACTIVITIES["communication"]}"><b>► {label}</b></span>'
 
 
 def _spans(one: TimeSpent) -> Iterator[_Spans]:
@@ -116,7 +124,13 @@ def _add_bars(chart: go.Figure, groups: list[_Spans], lanes: dict[str, int], gra
             others = f" and {last - first - 1:,} more" if last - first > 1 else ""
             start_ms, text = float(spans.start[first] * 1e3), f"{name}{others}\n{length * 1e3:,.3f} ms"
             bars[spans.part].append(
-                (lanes[spans.lane], round(start_ms, 4), round(float(start_ms + length * 1e3), 4), text)
+                (
+                    lanes[spans.lane],
+                    round(start_ms, 4),
+                    round(float(start_ms + length * 1e3), 4),
+                    text,
+                    _LEGEND[spans.part],
+                )
             )
     for part in (part for part in _LEGEND if part in bars):
         x, y = _outline(*np.array([bar[:3] for bar in bars[part]]).T)

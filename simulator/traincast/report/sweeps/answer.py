@@ -198,6 +198,8 @@ class Answer:
         winner, other, names = decision.winner, decision.runner_up, self.narrator.names
         if self.asks_how_far:
             several = "For all of them on one cluster, choose" if self.findings.workloads[1:] else "Choose"
+            if names[winner] not in (self.least_network(one)[0] for one in self.findings.workloads):
+                several = "For speed, choose"
             near = f"the most modest network that comes within {NEAR_BEST:.0%} of the best speed"
             return f"{self._needs()} {several} {names[winner]}, {near}."
         if tie := self.narrator.tie():

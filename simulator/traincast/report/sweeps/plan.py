@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from textwrap import wrap
 from typing import Any
 
 import pandas as pd
@@ -20,6 +21,7 @@ from traincast.studies.sweeps.sweep import Sweep
 from traincast.units import format_seconds
 
 MAX_CHARTED = 4000  # candidates; beyond, those furthest from the Pareto front are left to results.csv
+TIP_WIDTH = 24  # characters: half a phone's screen
 MARGIN = 1.15  # around the points of the chart
 
 
@@ -50,7 +52,7 @@ def _cost_time_chart(plan: Plan, sweep: Sweep, choice: Choice, chosen: dict[int,
     rows = rows.loc[nearest.union([*choice.pareto, *(row for row in chosen if row in rows.index)]).unique()]
     keys = [key for key in ("machine", "topology", "network.link") if len(sweep.grid.axes.get(key, ())) > 1][:1]
     unit, unit_s = ("days", 86400) if rows["train_s"].median() > 3 * 86400 else ("hours", 3600)
-    hover = f"%{{hovertext}}<br>%{{x:,.3~r}} {unit}, %{{y:,.3~r}} {plain(plan.currency)}<extra></extra>"
+    hover = f"%{{hovertext}}<br>%{{x:,.3~r}} {unit}<br>%{{y:,.3~r}} {plain(plan.currency)}<extra></extra>"
 
     def points(own: pd.DataFrame, **style: Any) -> dict[str, Any]:
         return {
@@ -58,7 +60,7 @@ def _cost_time_chart(plan: Plan, sweep: Sweep, choice: Choice, chosen: dict[int,
             "mode": "markers",
             "x": (own["train_s"] / unit_s).tolist(),
             "y": own["train_cost"].tolist(),
-            "hovertext": [plain(hardware_name(sweep, row)) for row in own.index],
+            "hovertext": ["<br>".join(map(plain, wrap(hardware_name(sweep, row), TIP_WIDTH))) for row in own.index],
             "hovertemplate": hover,
             **style,
         }

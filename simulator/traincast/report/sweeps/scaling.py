@@ -1,5 +1,6 @@
 """The report of a scaling study: the answer, then throughput, efficiency, the step, and the assumptions."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ _NOT_DRAWN = "This pipeline is long, and takes seconds to simulate again. A stud
 def scaling_report(experiment: Scaling, sweep: Sweep, findings: Findings) -> Report:
     answer, keys, rows = Answer(experiment, findings), findings.keys, sweep.ran
     notes = sweep_notes(sweep, experiment, answer.decisive(), answer.background())
+    if findings.against_measured:  # the answer itself gives their error
+        notes = replace(notes, warnings=[line for line in notes.warnings if not line.startswith("Against")])
     table, overview = _overview(answer, sweep)
     found = bool(findings.options or findings.against_measured)
     first = FirstScreen(sweep.surprises, answer.recommendation(), answer.support(), table, notes, found)

@@ -90,17 +90,17 @@ def run_sweep(
         raise InputError(f"{grid.document.origin}: no point can run: {rows[0]['error']}")
     table = pd.DataFrame([{**point.labels, **row, **point.labels} for point, row in zip(points, rows, strict=True)])
     table["nodes"] = [point.case.settings.nodes for point in points]
-    background = []
     if same := _measured_at(points, measured):
         table["measured_samples_per_s"] = pd.Series(same)
         errors = (table["samples_per_s"].astype(float) / table["measured_samples_per_s"] - 1).abs().dropna()
         if len(errors) and not experiment.fit_to_measured:
             off = f"a median of {errors.median():.1%}, and at most {errors.max():.1%}"
-            background.append(f"Against {counted(len(errors), 'measured run')}, throughput is off by {off}.")
+            notes.append(f"Against {counted(len(errors), 'measured run')}, throughput is off by {off}.")
     table = table.reindex(columns=[*table.columns.drop("error", errors="ignore"), "error"])
     if "pricing" not in grid.document.data and any(one.case.topology.purchase and not one.pricing for one in points):
         notes.append('purchase has no effect without "pricing: buy" or "pricing: own": any costs here are rent.')
     notes += _caveats(grid, points, table[table["error"].isna()])
+    background = []
     if experiment.training:
         largest = max((at for at, row in enumerate(rows) if "error" not in row), key=lambda at: rows[at]["devices"])
         background.append(experiment.training.assumptions(requests[largest], rows[largest]))
