@@ -8,6 +8,7 @@ import sys
 
 from traincast.files.document import Document
 from traincast.launch.write.files import launch_of, write_launch
+from traincast.predict.runnable import rules_broken_by
 from traincast.studies.plan.search import search
 from traincast.studies.sizes import requests_of
 from traincast.studies.sweeps.choices import with_choices
@@ -15,7 +16,7 @@ from traincast.studies.sweeps.choices import with_choices
 TORCHTITANS = ["llama-3-1b", "llama-3-8b", "llama-3-70b", "qwen-3-4b", "qwen-3-32b", "qwen-3-30b-a3b", "deepseek-v3"]
 MODELS = {
     "megatron": [*TORCHTITANS, "gpt-7b", "mistral-7b", "mixtral-8x7b", "qwen-2.5-14b", "qwen-2-57b-a14b"],
-    "torchtitan": TORCHTITANS,
+    "torchtitan": TORCHTITANS[:-1],  # DeepSeek-V3 takes a minute to search there, so its layouts are listed by hand
     "deepspeed": ["llama-3-1b", "mistral-7b", "qwen-3-32b", "qwen-3-30b-a3b"],
     "huggingface": ["llama-3-1b", "mistral-7b", "qwen-3-32b", "qwen-3-30b-a3b"],
 }
@@ -40,7 +41,10 @@ def seeded_plan(framework, seed, top=1):
         nodes = draw.choice([256] if model == "deepseek-v3" else [1, 2, 4, 6, 16])
         keys = {"sequence": draw.choice([2048, 4096, 16384]), "global_batch": nodes * draw.choice([4, 8, 32, 96])}
         case = case_of(model, machine, nodes, framework=framework, **keys, **draw.choice([{}, *EXTRAS[framework]]))
-        if best := search(case, top=top).best:
+        best = search(case, top=top).best
+        # The question itself may break a rule, as fp16 does under torchtitan. The launch then says so.
+        broken = rules_broken_by(with_choices(case, best[0])) if best else []
+        if best and not any(best[0].keys().isdisjoint(rule.keys) for rule in broken):
             return [with_choices(case, choices) for choices in best]
 
 
