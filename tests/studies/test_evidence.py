@@ -118,3 +118,11 @@ def test_a_vits_sequence_must_agree_with_its_image_size():
     assert len(traincast.predict("vit-base", "dgx-a100", 1, settings)) == 1
     with pytest.raises(InputError, match="an image_size of 384 makes it 577"):
         traincast.predict("vit-base", "dgx-a100", 1, settings | {"sequence": 100})
+
+
+def test_an_experiment_that_only_shows_its_runs_opens_with_a_sick_one_too():
+    Path("runs.csv").write_text("nodes,gpus,batch,samples_per_s\n1,8,64,900\n")
+    study = {"workloads": "resnet50", "topology": "dgx1-v100", "nodes": 1, "measured": "runs.csv"}
+    opening = traincast.run(study | {"fit_to_measured": False}).summary.splitlines()[0]
+    assert "times as slow as this hardware should be" in opening
+    assert "carry that on" not in opening

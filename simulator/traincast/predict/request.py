@@ -116,14 +116,14 @@ def _slowness_unexplained(evidence: tuple[MeasuredCase, ...]) -> bool:
     return bool(evidence) and all(one.outcome == "slow" and one.job.ranks > 1 for one in verdicts(evidence))
 
 
-def surprises(evidence: tuple[MeasuredCase, ...]) -> list[str]:
+def surprises(evidence: tuple[MeasuredCase, ...], *, fitted: bool = True) -> list[str]:
     """Return what an answer must open with: the measured runs that are furthest outside their expected interval."""
     outside = [one for one in verdicts(evidence) if one.outcome != "expected"]
     outside.sort(key=lambda one: -abs(log(one.times_slower)))
     lines = list(dict.fromkeys(one.surprise() for one in outside))
     if more := len(lines[MAX_SURPRISES:]):
         lines[MAX_SURPRISES:] = [f"Outside the expected range too: {counted(more, 'more run')}."]
-    if _slowness_unexplained(evidence):
+    if fitted and _slowness_unexplained(evidence):
         lines[-1] += " The predictions carry that on. A run on fewer GPUs would help to find its cause."
     return lines
 

@@ -204,7 +204,7 @@ class Advice:
     def _outcome(self, at: int) -> str:
         row = self._row(at)
         words = f"{self.chosen[at]}: {self._in_full(at)}: {training_outcome(row, self.plan.currency)}"
-        return f"{words}, at {row['efficiency']:.0%} efficiency. Its step is limited by {row['bottleneck']}."
+        return f"{words}, at {row['efficiency']:.0%} efficiency. Its bottleneck is {row['bottleneck']}."
 
     def _verdict(self, at: int) -> str:
         row, decision = self._row(at), self.choice.decision
