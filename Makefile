@@ -29,7 +29,7 @@ test-launchers: $(LAUNCHERS)/.installed
 
 # Every command once, on the lowest version that pyproject.toml allows of each dependency.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -q -p no:cacheprovider tests/end_to_end/test_every_command.py
+	$(OLDEST)/bin/pytest -q -p no:cacheprovider tests/end_to_end/test_every_command.py tests/serve/test_server.py
 
 # The tracer on earlier releases of torch. Each is a download of gigabytes, so CI leaves this out.
 test-old-torch:

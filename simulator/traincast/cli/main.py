@@ -20,6 +20,7 @@ from traincast.cli.inspect import inspect
 from traincast.cli.plan import plan
 from traincast.cli.predict import predict
 from traincast.cli.run import run
+from traincast.cli.serve import serve
 from traincast.cli.trace import trace
 from traincast.cli.validate import validate
 from traincast.errors import InputError
@@ -54,6 +55,7 @@ app.command()(run)
 app.command()(predict)
 app.command()(plan)
 app.command()(check)
+app.command()(serve)
 app.command()(trace)
 app.command()(inspect)
 app.command()(export)
