@@ -12,6 +12,7 @@ from traincast.config.choices import Precision
 from traincast.devices.device import Device
 from traincast.devices.op import ELEMENT_BYTES, Op, Product
 from traincast.devices.roofline import SMALL_LAUNCH_S, is_depthwise
+from traincast.fitted import FITTED
 from traincast.models.experts import grouped_slowdown
 from traincast.workloads.cnns import DEFAULT_BATCH, cnn_workload, recorded
 from traincast.workloads.from_fake.recording import FakeCall
@@ -41,7 +42,10 @@ def fake_workload(
     if _flops(bare, "conv") > _flops(bare, "matmul") + _flops(bare, "attention") and not _is_separable(bare):
         return _scaled_as_nearest_cnn(workload, bare, device)
     pairs = zip(workload.ops, step.calls, strict=True)
-    ops = [replace(op, seconds=_device_s(op), launch_s=_launch_s(op, call)) for op, call in pairs]
+    ops = [
+        replace(op, seconds=_device_s(op) * _with_gaps(op, call, bare), launch_s=_launch_s(op, call))
+        for op, call in pairs
+    ]
     workload = replace(workload, ops=tuple(ops))
     return workload.noted(_HOST_BOUND) if sum(op.launch_s for op in ops) > workload.compute_s else workload
 
@@ -50,6 +54,12 @@ def _device_s(op: Op) -> float:
     if "grouped_mm" in op.name and isinstance(op.shape, Product):
         return op.seconds * grouped_slowdown(op.shape.k if op.shape.grows == "k" else op.shape.m, real_routing=True)
     return op.seconds
+
+
+def _with_gaps(op: Op, call: FakeCall, workload: Workload) -> float:
+    """Return the factor for the GPU's idle time under a language model's script, as for one by name."""
+    idles = workload.model and op.phase != "optimizer" and call.launch != "graph"
+    return 1 + FITTED["script-gaps"] if idles else 1.0
 
 
 def _launch_s(op: Op, call: FakeCall) -> float:
