@@ -158,7 +158,9 @@ def test_accumulation_counts_as_work_where_the_batch_is_unknown(study, tmp_path)
 def test_a_study_of_measured_points_opens_with_its_error(study, tmp_path):
     (tmp_path / "runs.csv").write_text("nodes,gpus,samples_per_s\n1,1,80\n")  # and the toy does 100
     results = study(topology=cluster(), nodes=1, measured="runs.csv", fit_to_measured=False)
-    assert results.summary.startswith("Against 1 measured run, throughput is off by a median of 25.0%")
+    surprise, error, *_ = filter(None, results.summary.splitlines())
+    assert "25% slower than this hardware should be" in surprise
+    assert error.startswith("Against 1 measured run, throughput is off by a median of 25.0%")
     assert results.summary.count("Against") == 1 and "The 80% interval holds 0 of them" in results.summary
     assert list(results.figures[0].data[0].y) == pytest.approx([25])
 
