@@ -79,7 +79,7 @@ def bears_on(name, config, model, device):
         "ampere": device.trains_like == "ampere", "hopper": device.trains_like == "hopper",
         "fp8": config.precision == "fp8", "fine": config.fp8_scaling != "tensor", "tuned": config.trainer.tuned,
         "blackwell": device.architecture == "blackwell", "amd": device.architecture.startswith("cdna"),
-        "script": config.trainer.plain_modules, "triton": config.attention == "triton", "experts": model.experts,
+        "script": config.trainer.leaves_gaps, "triton": config.attention == "triton", "experts": model.experts,
         "zero": config.trainer.deepspeed and config.zero_stage == 3, "host": config.offload != "none",
     }  # fmt: skip
     return all(needs.get(word, True) for word in re.split("[/-]", name))

@@ -53,6 +53,11 @@ class Framework:
         """Whether its models are taken to be those of transformers."""
         return self.general or self.deepspeed
 
+    @property
+    def leaves_gaps(self) -> bool:
+        """Whether its loop is an ordinary script's, on plain modules or PyTorch's FSDP, which lets the GPU run dry."""
+        return self.plain_modules or self.weights == "sharded"
+
     def release(self, year: int | None) -> "Framework":
         """Return the framework as it was in `year`; by default, as it is today."""
         return self.before[1].release(year) if year and self.before and year < self.before[0] else self

@@ -182,12 +182,8 @@ def _passes_of(modules: Modules, tape: Tape) -> tuple[_Pass, _Pass]:
 
 
 def _with_gaps(modules: Modules, items: list[Item]) -> list[Item]:
-    """Add the time for which a script of plain modules leaves the GPU idle: for its data, its checks and its logs."""
-    if (
-        not (items and modules.framework.plain_modules)
-        or modules.config.cuda_graphs
-        or modules.model.family != "decoder"
-    ):
+    """Add the time for which an ordinary training loop leaves the GPU idle: for its data, its checks and its logs."""
+    if not (items and modules.framework.leaves_gaps) or modules.config.cuda_graphs or modules.model.family != "decoder":
         return items
     busy_s = sum(item.op.seconds for item in items if isinstance(item, Compute))
     return [Compute(Op("gaps", "forward", "host", FITTED["script-gaps"] * busy_s)), *items]
