@@ -69,8 +69,8 @@ def run_sweep(
     measured = measured_by_workload(grid, measurements)
     if measurements:
         _check_workloads(grid, points, measured)
-    runs = {name: tuple(one for _, one in found) for name, found in measured.items()}
-    evidence = runs if experiment.fit_to_measured else dict.fromkeys(runs, ())
+    timed = {name: tuple(one for _, one in found) for name, found in measured.items()}
+    evidence = timed if experiment.fit_to_measured else dict.fromkeys(timed, ())
     requests = [
         Request(point.case, point.pricing or experiment.pricing, evidence[str(point.labels["workload"])])
         for point in points
@@ -105,7 +105,7 @@ def run_sweep(
     if experiment.training:
         largest = max((at for at, row in enumerate(rows) if "error" not in row), key=lambda at: rows[at]["devices"])
         background.append(experiment.training.assumptions(requests[largest], rows[largest]))
-    opening = [line for own in runs.values() for line in surprises(own, fitted=experiment.fit_to_measured)]
+    opening = [line for own in timed.values() for line in surprises(own, fitted=experiment.fit_to_measured)]
     runs = _measured_table(measured)
     return Sweep(grid, points, requests, table, runs, digests.files, notes, unpriced, opening, background)
 
