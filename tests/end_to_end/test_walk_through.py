@@ -19,6 +19,6 @@ def test_the_commands_of_choosing_a_network_say_what_the_page_says(tmp_path, mon
     runs = [CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False) for line in blocks("sh")]
     assert [run.exit_code for run in runs] == [0, 0, 0]
     look, study, compressed = (run.stdout for run in runs)
-    before, after = (re.search(r"^ *8 +64 .* ([\d.]+)% .*", text, re.MULTILINE) for text in (look, compressed))
+    before, after = (re.search(r"^ *8 +64 .*\) +([\d.]+)% .*", text, re.MULTILINE) for text in (look, compressed))
     assert "communication" in before[0] and float(after[1]) > float(before[1])
     assert study.startswith(*blocks("text")) and "EUR" in Path("network/report.html").read_text()

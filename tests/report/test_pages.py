@@ -25,7 +25,7 @@ def test_each_ready_made_experiment_draws_its_report_on_a_phone(name, tmp_path, 
     table = traincast.run(name, tmp_path).table
     assert "error" not in table or table["error"].isna().all()
     page = open_page(tmp_path / "report.html", width=390, touch=True)
-    assert page.locator(".chart").first.bounding_box()["y"] < 700
+    assert page.locator("table, .chart").first.bounding_box()["y"] < 700
     assert charts(page)
     assert all(charts(page))
     assert page.evaluate("document.documentElement.scrollWidth") <= 390

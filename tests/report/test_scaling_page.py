@@ -45,18 +45,17 @@ def traces(figure):
 
 
 @pytest.mark.parametrize("screen", [DESKTOP, PHONE], ids=["desktop", "phone"])
-def test_the_first_screen_has_the_answer_and_a_chart_and_nothing_is_cut_off(networks, open_page, screen):
+def test_the_first_screen_has_the_answer_and_its_table_and_nothing_is_cut_off(networks, open_page, screen):
     results, path = networks
     page = open_page(path, **screen)
     assert page.locator(".answer").inner_text() == results.summary.splitlines()[0]
-    box = page.locator(".chart").first.bounding_box()
-    assert box["y"] + box["height"] < 700
+    table = page.locator("table").first
+    assert table.bounding_box()["y"] < 500
     assert page.evaluate("[...document.querySelectorAll('.wide')].every(box => box.scrollWidth <= box.clientWidth + 1)")
     assert page.evaluate("document.documentElement.scrollWidth") <= screen["width"]
-    table = page.locator("h2:has-text('Most nodes') + .wide")
-    assert table.locator("th").all_text_contents() == ["", "resnet50", "vgg16"]
-    assert table.locator("td:first-child").all_text_contents() == LINKS
-    assert page.locator("tr.marked td:first-child").first.text_content() in results.summary.partition(":")[0]
+    assert table.locator("th").all_text_contents() == ["", "Least network", *LINKS]
+    assert table.locator("td:first-child").all_text_contents() == ["resnet50", "vgg16"]
+    assert f"choose {page.locator('tr.marked td:first-child').first.text_content()}" in results.summary
     legend = page.locator("figure").first.locator(".keys button" if screen is PHONE else ".legendtext")
     assert legend.all_text_contents() == LINKS
     boxes = [entry.bounding_box() for entry in legend.all()]
@@ -69,6 +68,7 @@ def test_on_a_phone_a_swipe_over_a_chart_scrolls_and_a_tap_on_the_legend_hides_a
     page = open_page(networks[1], **PHONE)
     figure = page.locator("figure").first
     figure.locator(".keys button").first.tap()
+    start = page.evaluate("scrollY")
     assert traces(figure)[LINKS[0]]["visible"] == "legendonly"
     axis = "chart => chart._fullLayout.yaxis.range"
     before, box = figure.locator(".chart").evaluate(axis), figure.locator(".nsewdrag").bounding_box()
@@ -76,7 +76,7 @@ def test_on_a_phone_a_swipe_over_a_chart_scrolls_and_a_tap_on_the_legend_hides_a
     for kind, moved in [("touchStart", 0), *(("touchMove", by) for by in range(20, 140, 20))]:
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - moved}]})
     touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
-    page.wait_for_function("scrollY > 50")
+    page.wait_for_function(f"scrollY > {start + 50}")
     assert figure.locator(".chart").evaluate(axis) == before
 
 

@@ -102,7 +102,7 @@ def test_a_tie_between_bought_networks_goes_to_the_one_that_costs_less_to_buy(re
     assert found.summary[0].startswith(
         "Buy slow: it ties with fast in the cost of training, within 1%, and costs 2,400 USD less to buy."
     )
-    assert "stays the choice" not in "".join(found.explained)
+    assert "The choice stays" not in "".join(found.explained)
 
 
 def test_each_model_gets_how_far_it_scales_and_the_least_network_for_that():

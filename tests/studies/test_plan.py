@@ -50,7 +50,7 @@ def test_the_plan_equals_brute_force(study, candidates, limits, allowed):
     over = sum(n * gpus * b > 2048 for n in SWEEP["nodes"] for gpus in (4, 8) for b in SWEEP["batch"])
     assert f"Left out: {2 * over} combinations" in summary
     tied = [one for one in good if one[1] <= 1.01 * min(cost for _, cost, *_ in good)]
-    assert summary.startswith("Rent " + min(tied)[3])  # the fastest of those that tie on cost
+    assert re.match(rf"Rent {min(tied)[3][:-1]}( \(plan A\))?:", summary)  # the fastest of those that tie on cost
     assert "fastest: " + min(good)[3] in summary.lower().replace("mib", "MiB")
     assert re.search(f"best trade-off[a-z ]*: {min(good, key=lambda one: one[0] * one[1])[3]}", summary, re.IGNORECASE)
 

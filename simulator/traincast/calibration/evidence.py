@@ -8,7 +8,7 @@ from traincast.devices.op import Operation
 from traincast.errors import InputError
 from traincast.network.links import Transport
 from traincast.traces.bus import bus_factor
-from traincast.units import KIB, MIB
+from traincast.units import KIB, MIB, counted
 
 MAX_ROWS = 100_000  # in one log
 MAX_LINE = 1_000  # characters of a line that are read
@@ -62,7 +62,9 @@ class SizeSweep:
 
     @property
     def shape(self) -> str:
-        return f"{len(self.groups)} groups of " * bool(self.groups) + f"{self.nodes} x {self.per_node}"
+        """Its size in words: `2 nodes of 4 ranks`."""
+        size = f"{counted(self.nodes, 'node')} of {counted(self.per_node or 1, 'rank')}"
+        return f"{len(self.groups)} groups, each on {size}" if self.groups else size
 
     @property
     def peak_bus_bandwidth(self) -> float:

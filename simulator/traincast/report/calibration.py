@@ -6,7 +6,7 @@ from statistics import median
 
 import plotly.graph_objects as go
 
-from traincast.calibration.evidence import LARGE_BYTES, SizeSweep
+from traincast.calibration.evidence import LARGE_BYTES
 from traincast.calibration.fit_topology import FittedCurve, FittedFigure, TopologyFit
 from traincast.report.page import Block, Bullets, Chart, Heading, TableBlock, Text, render_page
 from traincast.report.theme import SYMBOLS, figure, plain, series_colour
@@ -42,7 +42,7 @@ def health_table(fit: TopologyFit) -> TableBlock:
         [
             Path(check.sweep.source).name,
             check.sweep.operation,
-            _size(check.sweep),
+            check.sweep.shape,
             f"{check.expected / 1e9:.3g} GB/s",
             f"{check.measured / 1e9:.3g} GB/s",
             f"{check.measured / check.expected:.0%}",
@@ -80,7 +80,7 @@ def runs_table(fit: TopologyFit) -> TableBlock:
             [
                 Path(sweep.source).name,
                 sweep.operation + ("" if curve.fitted else f" ({curve.use})"),
-                _size(sweep),
+                sweep.shape,
                 f"{sweep.peak_bus_bandwidth / 1e9:.4g} GB/s",
                 *(f"{error:.1%}" for error in (median(before), median(after), max(after))),
             ]
@@ -95,7 +95,7 @@ def accuracy(fit: TopologyFit) -> str:
     errors = [abs(math.expm1(e)) for curve in fit.curves if curve.fitted for e in curve.errors(curve.after)]
     if not errors:
         return "Only single links were measured; collectives keep their nominal figures."
-    error, nodes = median(errors), max(curve.sweep.nodes or 1 for curve in fit.curves if curve.fitted)
+    error, nodes = median(errors), max(curve.sweep.nodes for curve in fit.curves if curve.fitted)
     grade = "good" if error <= GOOD_FIT else "fair" if error <= FAIR_FIT else "poor, so do not rely on it"
     return (
         f"The fit is {grade}: its median error on large messages is {error:.1%}. "
@@ -118,16 +118,12 @@ def calibration_page(fit: TopologyFit) -> str:
     return render_page(f"Calibration of {fit.topology.name}", fit.topology.description, blocks)
 
 
-def _size(sweep: SizeSweep) -> str:
-    return f"{counted(sweep.nodes or 1, 'node')}, {counted(sweep.ranks or 2, 'rank')}"
-
-
 def _chart(curves: list[FittedCurve]) -> go.Figure:
     chart = figure("Message size (bytes)", "Bus bandwidth (GB/s)", xaxis_type="log", xaxis_exponentformat="SI")
     for at, curve in enumerate(curves):
         sweep, colour = curve.sweep, series_colour(at)
         sizes, factor = [size for size, _ in sweep.times], bus_factor(sweep.operation, sweep.ranks or 2) / 1e9
-        name = plain(f"{Path(sweep.source).name}: {_size(sweep)}" + (" (left out)" if curve.use == "left out" else ""))
+        name = plain(f"{Path(sweep.source).name}: {sweep.shape}" + (" (left out)" if curve.use == "left out" else ""))
         marker = {"color": colour, "symbol": SYMBOLS[at % len(SYMBOLS)], "size": 7}
         looks = (
             ([seconds for _, seconds in sweep.times], {"mode": "markers", "marker": marker}),

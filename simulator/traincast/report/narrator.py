@@ -160,7 +160,7 @@ class Narrator:
 
     def break_even(self) -> str:
         limits = list(self._limits())
-        return f"It stays the choice while {', and while '.join(limits)}." if limits else ""
+        return f"The choice stays {self.winner} while {', and while '.join(limits)}." if limits else ""
 
     def _limits(self) -> Iterator[str]:
         decision = self.decision

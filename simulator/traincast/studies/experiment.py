@@ -35,7 +35,7 @@ MAX_POINTS = 200_000
 # How a swept value is named, where that is not by its key.
 _SPOKEN = dict.fromkeys(("workload", "machine", "topology", "device", "network.link", "network.shape"), "{}")
 _SPOKEN |= dict.fromkeys(("strategy", "precision", "framework"), "{}")
-_SPOKEN |= {"node.nics": "{}-NIC", "network.oversubscription": "{}:1 uplinks"}
+_SPOKEN |= {"node.nics": "{} NICs", "network.oversubscription": "{}:1 uplinks"}
 
 
 def _switched(value: Any) -> Any:
@@ -319,7 +319,7 @@ class Grid:
 def name_of(keys: Sequence[str], values: Sequence[object]) -> str:
     """Return the name of a combination of swept values: `roce-100g, batch 2`."""
     parts = (_SPOKEN.get(key, f"{key} {{}}").format(value) for key, value in zip(keys, values, strict=True))
-    return ", ".join(parts) or "predicted"
+    return ", ".join("1 NIC" if part == "1 NICs" else part for part in parts) or "predicted"
 
 
 def _spelt(value: Any) -> object:

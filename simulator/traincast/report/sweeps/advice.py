@@ -154,7 +154,8 @@ class Advice:
             return f"No plan qualifies. The nearest is {self._in_full(miss)}, which {self._misses(miss)}."
         row, table = self._row(best), self.sweep.table
         assert plan.training
-        words = f"{verb_for(self.sweep.requests[best], row)} {hardware_name(self.sweep, best)}: "
+        words = f"{verb_for(self.sweep.requests[best], row)} {hardware_name(self.sweep, best)}"
+        words += f" ({self._called(best)}): " if self._lettered else ": "
         words += f"training on {plan.training.length} {training_outcome(row, plan.currency)}"
         if table["qualifies"].sum() > 1 and row["train_cost"]:
             least = row["train_cost"] == table["train_cost"][table["qualifies"]].min()
@@ -214,7 +215,7 @@ class Advice:
             return "Cannot run" if pd.notna(row["error"]) else "Does not fit in memory"
         tied = decision and at in (self.choice.compared[one] for one in decision.tied)
         parts = [tied and "ties on cost", self.chosen.get(at), row["misses"] and f"misses {row['misses']}"]
-        return "; ".join(part for part in parts if part).capitalize()
+        return "; ".join(part for part in parts if part).capitalize() or "Costs more to run"
 
     def _table(self) -> TableBlock:
         plan, lines, like_s = self.plan, [], self._row(self._shown[0])["train_s"]

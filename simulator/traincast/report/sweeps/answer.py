@@ -110,7 +110,7 @@ class Answer:
 
     def _open_reaches(self) -> str:
         """Return the unknown on which most of the table's cells depend."""
-        unknowns = [reach.unknown for reach in self.findings.reaches.values() if reach.unknown]
+        unknowns = [reach.unknown for reach in self.findings.reaches.values() if reach.unknown and reach.open_range]
         if not unknowns:
             return ""
         name = mode(one.name for one in unknowns)

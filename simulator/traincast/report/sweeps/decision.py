@@ -124,10 +124,7 @@ def sizes_table(answer: Answer) -> TableBlock:
 def _reach_cell(reach: Reach, *, with_range: bool) -> str:
     """Return the most nodes, and their range where an unknown decides it."""
     words = counted(reach.nodes, "node") if reach.nodes else "too slow"
-    if not (with_range and reach.unknown):
-        return words
-    low, high = min(reach.nodes, *reach.nodes_at_ends), max(reach.nodes, *reach.nodes_at_ends)
-    return f"{words} ({max(1, low):,} to {high:,})" if high > max(1, low) else words
+    return "{} ({:,} to {:,})".format(words, *reach.open_range) if with_range and reach.open_range else words
 
 
 def reach_table(answer: Answer, *, with_ranges: bool = False) -> TableBlock:

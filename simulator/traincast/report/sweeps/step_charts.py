@@ -18,6 +18,7 @@ MAX_TIMELINE_ROWS = 14
 LEFT_OUT, GAP_SHARE = "left out", 0.1  # folded passes, and their room beside what is drawn
 # As shares of the axis: thinner bars are joined; within stretches of this length; and wider ones are outlined.
 THIN, STRETCH, OUTLINED = 0.003, 0.025, 0.01
+_NO_LINE = 0.02  # pixels; with no line at all, plotly widens every bar to a whole pixel
 
 _PARTS = (
     ("compute_s", "compute", "compute"),
@@ -156,7 +157,7 @@ def bars_chart(rows: Sequence[str], groups: Mapping[str, tuple[str, Sequence[Bar
                 "pattern": {"shape": "/" if name == LEFT_OUT else ""},
                 "line": {
                     "color": "white",
-                    "width": [0.5 if end - start > OUTLINED * step_s else 0 for _, start, end, *_ in bars],
+                    "width": [0.5 if end - start > OUTLINED * step_s else _NO_LINE for _, start, end, *_ in bars],
                 },
             },
             "hoverinfo": "skip",

@@ -29,6 +29,12 @@ class Reach:
     def nodes(self) -> int:
         return int(self.row["nodes"]) if self.row else 0
 
+    @property
+    def open_range(self) -> tuple[int, int] | None:
+        """The fewest and the most nodes that it may turn out to be, where an unknown decides between sizes."""
+        sizes = [max(1, nodes) for nodes in (self.nodes, *self.nodes_at_ends)]
+        return (min(sizes), max(sizes)) if self.unknown and len(set(sizes)) > 1 else None
+
 
 def reach_of(curve: Sequence[tuple[Request, Row]], floor: float, *, with_chance: bool) -> Reach:
     """`curve` is in order of size. Only sizes whose interval holds the `floor` are simulated again."""
