@@ -39,7 +39,7 @@ _LISTS = (
 
 @dataclass(frozen=True, repr=False)
 class Results:
-    """A notebook shows it as its report."""
+    """What a study found: its `table`, its `figures` and its `summary`. A notebook shows it as its report."""
 
     table: "pd.DataFrame"
     """The rows of results.csv."""

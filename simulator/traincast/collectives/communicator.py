@@ -37,7 +37,7 @@ ALGORITHMS: dict[str, tuple[Callable[[Operation, Group, NodeGraph], list[Round]]
 
 
 class Communicator:
-    """An `algorithm` or `protocol` other than auto is used for every operation that it applies to."""
+    """Runs one group's collectives. An `algorithm` or `protocol` other than auto is used wherever it applies."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Communicator:
         self._chosen: dict[tuple[Operation, float], Transfer] = {}
 
     def rounds(self, operation: Operation, algorithm: str) -> list[Round]:
-        """Raises InputError if the hardware lacks what the algorithm needs."""
+        """Return a collective's rounds. Raises InputError if the hardware lacks what the algorithm needs."""
         if (operation, algorithm) not in self._rounds:
             topology = self.cluster.topology
             if algorithm == "sharp" and not self._has_sharp:

@@ -49,7 +49,7 @@ MAX_MICROBATCHES = 16_384
 
 @dataclass(frozen=True)
 class About:
-    """What a setting's type does not say."""
+    """A setting's topic, flag and default in words, and when it applies: what its type does not say."""
 
     topic: str  # its heading in the manual
     flag: bool = False  # commands take it as `--its-name`, and not only through `--set`

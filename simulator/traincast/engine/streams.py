@@ -38,7 +38,7 @@ class Surroundings(NamedTuple):
 
 
 class ProgramRun:
-    """Each class is `done` after `steps`, and goes on to `max_steps` while the simulation lasts."""
+    """One program under way. Each class is `done` after `steps`, and goes on to `max_steps` while others run."""
 
     def __init__(
         self, around: Surroundings, program: Program, stretch: dict[str, float], steps: int, max_steps: int

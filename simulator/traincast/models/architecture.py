@@ -312,7 +312,7 @@ class Tower:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A `decoder` is causal and normalises before each sublayer; `bert` after, and has pre-training's two heads."""
+    """A transformer's shape. A `decoder` is causal and pre-norm; `bert` is post-norm, with pre-training's heads."""
 
     family: Family = "decoder"
     layers: tuple[Layer, ...]

@@ -62,7 +62,7 @@ class Case:
 
     @cached_property
     def config(self) -> JobConfig:
-        """Raises InputError if the workload cannot be read, or the layout or the global batch does not divide."""
+        """Return the resolved settings. Raises InputError for an unreadable workload, or sizes that do not divide."""
         return resolve(self.settings, self.source.facts(self.settings), self.devices)
 
     @property
@@ -107,7 +107,7 @@ class Case:
         return [path for path in paths + inner if path.is_file()]
 
     def job(self) -> Job:
-        """Raises InputError if the hardware or the model cannot take this layout."""
+        """Return the job on its nodes. Raises InputError if the hardware or the model cannot take this layout."""
         job = place(self.workload(), self.config, self.topology, self.settings.nodes, self.settings.devices_per_node)
         return _mixed(self, job) if self.topology.node_groups else job
 
@@ -170,7 +170,7 @@ def case_of(workload: tuple[str, ...], topology: Document, values: Document) -> 
 
 @dataclass(frozen=True, eq=False)
 class _Change:
-    """A sweep asks for the same few topologies again and again; they are told apart by their content."""
+    """A topology and the keys laid over it, compared by content: a sweep asks for the same few again and again."""
 
     content: str
     topology: Document

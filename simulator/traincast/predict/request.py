@@ -35,7 +35,7 @@ class MeasuredCase:
 
 @dataclass(frozen=True)
 class Request:
-    """All that a row depends on, but for the content of the files that it names."""
+    """One row to predict: all that it depends on, but for the content of the files that it names."""
 
     case: Case
     pricing: Pricing = "rent"
@@ -78,7 +78,7 @@ def predict_row(request: Request) -> tuple[Prediction, Row]:
 
 
 def _model_figures(case: Case, job: Job, prediction: Prediction) -> Row:
-    """MFU counts the model's own FLOPs, nothing recomputed, against the dense peak of the job's precision."""
+    """Return a transformer's own figures. MFU counts nothing recomputed, against the dense peak of its precision."""
     workload, mesh, rate = job.workload, job.mesh, prediction.samples_per_s
     row: Row = {axis: getattr(mesh, axis) for axis in ("tp", "pp", "cp", "ep", "dp")}
     row |= {"parameters": None, "tokens_per_s": None, "mfu": None}

@@ -124,7 +124,7 @@ def _is_trace(path: Path) -> bool:
 
 
 def read_job(paths: Sequence[Path]) -> JobFiles:
-    """A later file's options replace an earlier one's. Raises InputError for a file that says nothing of a job."""
+    """Return the job that the files describe; a later one wins. Raises InputError for one that tells of no job."""
     sources, run, model = Sources(), None, None
     for given in paths:
         if not given.exists():

@@ -39,7 +39,7 @@ def configured(workload: Workload, settings: Settings, ranks: int) -> JobConfig:
 
 
 def job_on(workload: Workload, settings: Settings, allocation: Allocation) -> Job:
-    """Raises InputError for a layout that cannot run."""
+    """Return the job placed on its nodes. Raises InputError for a layout that cannot run."""
     return _job(ByIdentity(workload), ByIdentity(configured(workload, settings, allocation.ranks)), allocation)
 
 

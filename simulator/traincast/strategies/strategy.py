@@ -13,7 +13,7 @@ from traincast.strategies.step import StepBuilder
 
 
 class Strategy:
-    """Synchronises nothing, as a job of one replica does. A subclass overrides the hooks that it needs.
+    """How replicas synchronise. This base does nothing, as one replica needs; a subclass overrides some hooks.
 
     A hook may `run` its pass up to any operation; the builder then adds the rest.
     """

@@ -106,7 +106,7 @@ class Experiment(Study):
 
     @property
     def training(self) -> Training | None:
-        """None if no length of training is given."""
+        """The length of training and its failures; None if no length is given."""
         by_default = self.tokens and "goodput" not in self.model_fields_set
         goodput = GoodputSettings() if by_default else self.goodput
         return Training(self.train_samples, self.tokens, goodput) if self.train_samples or self.tokens else None

@@ -104,7 +104,7 @@ def scales_of(factors: Sequence[LatentFactor], values: Callable[[LatentFactor], 
 
 
 def latent_factors(job: Job, priors: Priors) -> list[LatentFactor]:
-    """The first is the compute speed that all batches and layouts of the workload share."""
+    """Return a job's latent factors. The first is the compute speed that all its batches and layouts share."""
     workload, parts = job.workload, parts_of(job)
     remedy = TRACE_LONGER if workload.provenance.basis == "measured" else TRACE_IT
     if _framework_known(job):  # it may not run on one GPU

@@ -70,7 +70,7 @@ class Block(Record, frozen=True):
 
 
 class ModelSize(Record, frozen=True):
-    """Of the whole model, however it is split."""
+    """The parameters and FLOPs of the whole model, however it is split."""
 
     parameters: Whole
     sequence: AtLeastOne  # tokens in a sample
@@ -79,7 +79,7 @@ class ModelSize(Record, frozen=True):
 
     @property
     def tokens(self) -> float:
-        """Those of a sample that are not padding."""
+        """The tokens of a sample that are not padding."""
         return self.sequence * (1 - self.padding)
 
     recorded: bool = False  # from a script, and not counted from a shape as a known framework runs it
@@ -189,7 +189,7 @@ class Workload(Record, frozen=True):
 
     @property
     def weight_bytes(self) -> int:
-        """The trainable and the frozen."""
+        """The bytes of all weights, trainable and frozen."""
         return (self.gradient_bytes if self.parameter_bytes is None else self.parameter_bytes) + self.frozen_bytes
 
     def noted(self, *notes: str) -> "Workload":
