@@ -16,7 +16,7 @@ from traincast.studies.sweeps.choices import with_choices
 TORCHTITANS = ["llama-3-1b", "llama-3-8b", "llama-3-70b", "qwen-3-4b", "qwen-3-32b", "qwen-3-30b-a3b", "deepseek-v3"]
 MODELS = {
     "megatron": [*TORCHTITANS, "gpt-7b", "mistral-7b", "mixtral-8x7b", "qwen-2.5-14b", "qwen-2-57b-a14b"],
-    "torchtitan": TORCHTITANS[:-1],  # DeepSeek-V3 takes a minute to search there, so its layouts are listed by hand
+    "torchtitan": TORCHTITANS[:-1],  # DeepSeek-V3 is slow to search where it barely fits; its layouts are listed
     "deepspeed": ["llama-3-1b", "mistral-7b", "qwen-3-32b", "qwen-3-30b-a3b"],
     "huggingface": ["llama-3-1b", "mistral-7b", "qwen-3-32b", "qwen-3-30b-a3b"],
 }
