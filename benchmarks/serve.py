@@ -2,7 +2,7 @@
 
     python -m benchmarks.serve [--write]
 
-No answer is cached: each change is new to the server. The scaling curve follows the answer, and is timed apart.
+No answer is cached: each change is new to the server. The notes and the curve follow the answer, and are timed apart.
 Exits 1 if the median change of a job takes longer than the limit.
 """
 
@@ -36,7 +36,7 @@ JOBS = {
 
 
 def time_changes(page, server, address, query, changes):
-    """Return the CPU seconds of each change: the server's, the page's, and both for the curve."""
+    """Return the CPU seconds of each change: the server's, the page's, and both for what follows."""
     session, held = page.context.new_cdp_session(page), []
     session.send("Performance.enable", {"timeDomain": "threadTicks"})
 
@@ -44,19 +44,20 @@ def time_changes(page, server, address, query, changes):
         metrics = {one["name"]: one["value"] for one in session.send("Performance.getMetrics")["metrics"]}
         return sum(server.cpu_times()[:2]), metrics["TaskDuration"]
 
-    def draw_curve():
+    def finish():
         page.wait_for_selector("#scaling [data-dash-is-loading]", state="attached")
-        page.wait_for_timeout(100)
-        with page.expect_request_finished():
-            held.pop().continue_()
+        page.wait_for_timeout(200)
+        while held:
+            with page.expect_request_finished():
+                held.pop().continue_()
         page.wait_for_timeout(600)
 
     page.route(
         re.compile("_dash-update-component"),
-        lambda route: held.append(route) if "scaling-chart" in route.request.post_data else route.continue_(),
+        lambda route: held.append(route) if '["answered.data"]' in route.request.post_data else route.continue_(),
     )
     page.goto(f"{address}?{query}")
-    draw_curve()
+    finish()
     times = []
     for key, text in (change.split("=") for change in changes.split()):
         start = used()
@@ -64,7 +65,7 @@ def time_changes(page, server, address, query, changes):
             print(f"{key}={text} is refused: {refused}", file=sys.stderr)
             continue
         answered = used()
-        draw_curve()
+        finish()
         times.append((answered[0] - start[0], answered[1] - start[1], sum(used()) - sum(answered)))
     return times
 
@@ -83,7 +84,7 @@ CHANGE = """([key, text]) => new Promise(done => {
 
 
 def main():
-    rows = [["Job", "Server", "Page", "Answer: median", "Slowest", "Share of a `predict`", "The curve, after it"]]
+    rows = [["Job", "Server", "Page", "Answer: median", "Slowest", "Share of a `predict`", "Then notes and curve"]]
     predict_s, _ = usage("predict llama-3-8b -t aws-p5 --nodes 4 --set framework=torchtitan", ".")
     serve, medians = [sys.executable, "-m", "traincast", "serve", "--port", "0", "--no-open"], []
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as process, sync_playwright() as playwright:

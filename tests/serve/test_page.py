@@ -86,7 +86,7 @@ def test_a_bad_value_is_named_beside_its_control_and_a_job_too_large_gets_remedi
     fill(page, "bucket_size", "")
     choose(page, "model", "llama-3-8b")
     wait_for(page, ".tile.bad", "Does not fit")
-    assert "would fit with" in page.inner_text("#notes")
+    wait_for(page, "#notes", "would fit with")
     assert not page.locator('[data-key="bucket_size"] .fault').is_visible()
     words = command(page)
     fill(page, "tp", "3")
@@ -170,7 +170,7 @@ def test_dropped_files_are_read_within_a_limit_and_their_names_stay_text(live_pa
     button(page, "Pin this option")
     wait_for(page, "#pinned", name)
     assert page.inner_text("#title") == f"your-model on 1 x {name}"
-    assert name in page.inner_text("#notes")
+    wait_for(page, "#notes", name)
     with page.expect_download() as download:
         button(page, "Report")
     download.value.save_as(tmp_path / "report.html")

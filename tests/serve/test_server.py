@@ -4,6 +4,9 @@ import base64
 import io
 import json
 import shlex
+import subprocess
+import sys
+import time
 import zipfile
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -45,7 +48,7 @@ def test_every_setting_has_a_control_with_its_help(served):
 @pytest.mark.parametrize(
     "files",
     [
-        {"config.json": CONFIG, "lab.yaml": CLUSTER},
+        {"config.json": CONFIG, "lab.yaml": CLUSTER, "gpu.yaml": "name: mine\nextends: a100\n"},
         {"my step.json": (TESTS / "samples/workload-v3.json").read_text()},
         {"train.log": megatron_arguments() + megatron_steps([2.0] * 8)},
         {"launch.sh": (TESTS / "launch/files/megatron_launch.sh").read_text()},
@@ -88,6 +91,25 @@ def test_a_bad_value_gets_the_command_lines_message_at_its_control(served, comma
     shown = served.ask({"model": "llama-3-1b", "topology": "aws-p5", "nodes": 2, key: text})
     message = command_line(["predict", "llama-3-1b", "-t", "aws-p5", "--nodes", "2", *words])
     assert shown["marks"]["faults"] == {key: message}
+
+
+def test_no_other_command_loads_dash():
+    words = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "traincast",
+        "predict",
+        "alexnet",
+        "-t",
+        "aws-p3",
+        "--nodes",
+        "1",
+    ]
+    loaded = {line.split()[-1] for line in subprocess.run(words, capture_output=True, text=True).stderr.splitlines()}
+    assert "traincast.cli.serve" in loaded
+    assert not loaded & {"dash", "flask"}
 
 
 def test_no_work_is_done_on_a_question_that_its_page_has_replaced(served):
@@ -162,6 +184,17 @@ def test_no_control_reads_a_file_that_was_not_dropped(served, elsewhere, start):
         assert "the page reads only the files that were dropped" in shown["refusal"], key
     assert "neither a file nor" in served.ask(JOB | {"topology": "lab"})["refusal"]
     assert "no such file" in served.ask(JOB | {"model": "config.json", "files": str(elsewhere)})["refusal"]
+
+
+def test_the_search_takes_no_key_that_names_a_file(served, elsewhere):
+    asked = served.question(JOB | {"set": f"measured={elsewhere}/runs.csv"})
+    shown = served.call("searching", find=1, question=asked)
+    for _ in range(1200):
+        if shown["searching"]:  # hidden
+            break
+        time.sleep(0.1)
+        shown = served.call("searching", poll=1, question=asked)
+    assert "measured: unknown key" in json.dumps(shown["found"])
 
 
 def test_no_dropped_file_leads_to_another_and_no_script_is_run(served, elsewhere, command_line, tmp_path):

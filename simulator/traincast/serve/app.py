@@ -14,19 +14,17 @@ from dash.exceptions import PreventUpdate
 
 from traincast.config.settings import ABOUT
 from traincast.errors import InputError
-from traincast.report.sweeps.model_charts import memory_chart
 from traincast.serve import components, downloads, view
 from traincast.serve.answer import Reply, answered, at_other_sizes
 from traincast.serve.controls import spelt
 from traincast.serve.question import ControlError, Question
 from traincast.serve.search import Search, Status
-from traincast.serve.uploads import Uploads, roles, without_folder
-from traincast.studies.sweeps.step_detail import step_detail
+from traincast.serve.uploads import Uploads, controls_of, without_folder
 from traincast.units import counted
 
 MAX_PINS = 8
 Asked = dict[str, Any]  # a page's name, the question's number and its query
-_ANSWER = ("title", "subtitle", "tiles", "glance", "notes", "more-notes", "command", "memory-caption", "step-caption")
+_ANSWER = ("title", "subtitle", "tiles", "glance", "command", "memory-caption", "step-caption")
 
 
 class LivePage:
@@ -46,6 +44,8 @@ class LivePage:
         app.callback(output=answer, inputs=[Input("question", "data")])(self.answer)
         curve = Output("scaling-chart", "figure"), Output("scaling-caption", "children")
         app.callback(*curve, Input("answered", "data"), **later)(self.curve)
+        notes = Output("notes", "children"), Output("more-notes", "children")
+        app.callback(*notes, Input("answered", "data"), **later)(self.notes)
         app.callback(Output("pinned", "children"), Input("pins", "data"))(self.pinned)
         dropped = Output("load", "data"), Output("drop-fault", "children")
         app.callback(*dropped, Input("dropped", "data"), question, **later)(self.drop)
@@ -79,6 +79,15 @@ class LivePage:
             shown |= {"refusal": str(refusal), "glance": str(refusal), "marks": {"faults": {refusal.key: str(refusal)}}}
         shown["marks"]["number"] = asked["number"]
         return shown
+
+    def notes(self, asked: Asked) -> tuple[Any, Any]:
+        """These follow the answer, since finding what would make a job fit can take longer than predicting it."""
+        self._drop_if_stale(asked)
+        answer = self._answered(asked["query"])
+        with answer.question.read():
+            notes = view.notes(answer)
+        more = html.Summary(f"{counted(len(notes.rest), 'more note')} on what was assumed")
+        return components.bullets(notes.shown), html.Details([more, components.bullets(notes.rest)])
 
     def curve(self, asked: Asked) -> tuple[dict[str, Any], str]:
         answer, rows = self._answered(asked["query"]), []
@@ -116,14 +125,10 @@ class LivePage:
         except InputError as error:
             return no_update, str(error)
         try:
-            filled = roles(paths)
+            filled = controls_of(paths)
         except InputError as error:
             return no_update, without_folder(str(error), paths[0].parent)
-        # The controls would win over a job's files, and a trace takes none of a transformer's settings.
-        cleared = dict.fromkeys([*ABOUT, "from", "measured"], "") if filled.keys() & {"from", "model"} else {}
-        if "from" not in filled:
-            cleared.pop("nodes", None)
-        return {"query": question.changed(**cleared | filled, files=name).query}, ""
+        return {"query": question.changed(**filled, files=name).query}, ""
 
     def search(self, _find: int, _cancel: int, _polls: int, asked: Asked) -> tuple[bool, bool, str, Any]:
         page, triggers = asked["page"], set(ctx.triggered_prop_ids.values())
@@ -177,22 +182,16 @@ def _wire_script(app: Dash) -> None:
 
 
 def _shown(answer: Reply) -> dict[str, Any]:
-    tiles, notes = view.tiles(answer), view.notes(answer)
-    memory, step = memory_chart(step_detail(answer.predicted.request)), view.step_chart(answer)
+    tiles = view.tiles(answer)
+    memory, step = view.gpu_memory_chart(answer), view.step_chart(answer)
     config, price = answer.case.config, answer.case.topology.node.price_per_hour
     usual = {key: getattr(config, key) for key in ABOUT} | {"node.price_per_hour": price}
-    more = [
-        html.Summary(f"{counted(len(notes.rest), 'more note')} on what was assumed"),
-        components.bullets(notes.rest),
-    ]
     return {
         "refusal": "",
         "title": view.title(answer),
         "subtitle": view.subtitle(answer),
         "tiles": [components.tile(one) for one in tiles],
         "glance": " \N{MIDDLE DOT} ".join(one.figure for one in tiles if one.mood != "absent"),
-        "notes": components.bullets(notes.shown),
-        "more-notes": html.Details(more),
         "command": answer.question.command(),
         "memory": components.figure(memory),
         "memory-caption": memory.caption,

@@ -51,8 +51,8 @@ def experiment(answer: Reply, pinned: Sequence[Reply]) -> str:
     else:
         data |= _keys(answer) | {"sweep": {"nodes": [row["nodes"] for row in at_other_sizes(answer)]}}
     lines = [comment('Run it with "traincast run experiment.yaml", beside any files that it names.')]
-    if others := [view.title(one) for one in options if one not in same]:
-        lines.append(comment(f"Left out, since an experiment's machines share one model: {listed(others)}."))
+    if others := {_model(one): None for one in options if one not in same}:
+        lines.append(comment(f"Left out, since an experiment's machines share one model: {listed(list(others))}."))
     return "\n".join([*lines, yaml.safe_dump(data, sort_keys=False, allow_unicode=True)])
 
 

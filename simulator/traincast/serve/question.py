@@ -15,8 +15,10 @@ from traincast.errors import InputError, InputWarning
 from traincast.files.confined import confined_to, reachable
 from traincast.files.document import Document, Place, key_name, parse_value
 from traincast.files.text import printable
+from traincast.predict.case import KEYS, unknown_key
 from traincast.serve.controls import controls
 from traincast.serve.uploads import Uploads, without_folder
+from traincast.studies.comparison import RUN_KEYS
 from traincast.workloads.load import WorkloadSource, is_builtin
 
 MAX_QUERY = 4000  # characters
@@ -46,7 +48,9 @@ class Question:
 
     @property
     def typed(self) -> dict[str, str]:
-        return {key: text.strip() for key, text in parse_qsl(self.query) if key in controls() and text.strip()}
+        return {
+            key: printable(text.strip()) for key, text in parse_qsl(self.query) if key in controls() and text.strip()
+        }
 
     def changed(self, **texts: str) -> "Question":
         """An empty text clears its control."""
@@ -62,6 +66,8 @@ class Question:
                 raise ControlError("set", f'--set: "{word}" is not KEY=VALUE, such as bucket_size=50MiB')
             if (key := key_name(key)) in keys:
                 raise ControlError("set", f"--set: {key} is already given by {_flag(key)}")
+            if key.partition(".")[0] not in (*KEYS, *RUN_KEYS):  # an experiment's other keys may name files
+                raise ControlError("set", f"--set: {key}: {unknown_key(key)}")
             keys[key] = text
         return keys
 
@@ -123,7 +129,7 @@ class Question:
                 return own[0]
         places = {}
         for key, text in self.typed.items():
-            names = [key, f'"{text}"', *(f"{name}:" for name in text.split() if "." in name)]
+            names = [key, f'"{text}"', *(f"{name}:" for name in text.split() if "." in name or key in _ARGUMENTS)]
             if found := re.search(rf"(?<![\w-])({'|'.join(map(re.escape, names))})(?![\w-])", message):
                 places[key] = found.start()
         return min(places, key=lambda key: places[key], default="")

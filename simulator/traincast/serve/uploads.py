@@ -3,18 +3,24 @@
 import base64
 import os
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from werkzeug.utils import secure_filename
 
+from traincast.config.settings import ABOUT
 from traincast.errors import InputError
 from traincast.files.confined import confined_to
 from traincast.files.document import read_document
-from traincast.files.text import is_yaml
+from traincast.files.shipped import shipped
+from traincast.files.text import hyphenated, is_yaml
+from traincast.launch.read.options import UsersJob
 from traincast.runs.job_files import is_job_file, read_job
+from traincast.traces import facts
 from traincast.units import format_bytes
+from traincast.workloads.from_fake.recording import fake_file
 
 MAX_DROP_BYTES, MAX_KEPT_BYTES, MAX_FILES, MAX_DROPS = 32_000_000, 512_000_000, 32, 1000
 TOO_LARGE = f"files of more than {format_bytes(MAX_DROP_BYTES)} are not taken here; give them to the command line"
@@ -64,28 +70,33 @@ def without_folder(text: str, folder: Path) -> str:
     return text.replace(f"{folder}{os.sep}", "")
 
 
-def roles(paths: list[Path]) -> dict[str, str]:
-    """Return the controls that these files fill: `topology`, `from`, `measured` and `model`. Raises InputError."""
-    folder = paths[0].parent
+def controls_of(paths: list[Path]) -> dict[str, str]:
+    """Return the controls that these files fill, and those that they clear. Raises InputError."""
+    folder, files = paths[0].parent, defaultdict[str, list[Path]](list)
     with confined_to(folder):
-        clusters = [path for path in paths if _is_topology(path)]
-        tables = [path for path in paths if path.suffix.lower() in (".csv", ".tsv")]
-        job_files = [path for path in paths if path not in clusters + tables and is_job_file(path)]
-        models = [path for path in paths if path not in clusters + tables + job_files]
-        found = {"topology": clusters[-1].name} if clusters else {}
-        if tables:
-            found["measured"] = " ".join(path.name for path in tables)
-        if job_files:
-            found["from"] = " ".join(path.name for path in job_files)
-            if model := read_job(job_files).job.model:
-                found["model"] = without_folder(model, folder).replace(str(folder), "config.json")
-    if models[1:]:
-        raise InputError(f"drop one model at a time: {models[0].name} or {models[1].name}")
-    return found | ({"model": models[0].name} if models else {})
+        for path in paths:
+            files[_kind(path)].append(path)
+        job = read_job(files["from"]).job if "from" in files else UsersJob()
+    for kind in ("model", "topology", "device"):
+        if names := [path.name for path in files.get(kind, ())][1:]:
+            raise InputError(f"drop one {kind} at a time: {files[kind][0].name} or {names[0]}")
+    filled = {kind: " ".join(path.name for path in own) for kind, own in files.items() if kind}
+    if job.model:
+        filled.setdefault("model", "config.json" if job.model == str(folder) else without_folder(job.model, folder))
+    # Controls would win over the files, and another model's settings seldom suit this one.
+    stale = [*ABOUT.keys() - {"nodes"}, "from", "measured"] if "model" in filled else list(job.settings)
+    return dict.fromkeys([*stale, *(["nodes"] if job.gpus or "nodes" in job.settings else [])], "") | filled
 
 
-def _is_topology(path: Path) -> bool:
+def _kind(path: Path) -> str:
+    """Return the control that takes this file. A trace's facts need none, since they are read beside it."""
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return "measured"
+    if path.name.endswith(facts.SUFFIX) and not fake_file(path):
+        return ""
     with suppress(InputError):
-        keys = read_document(path).data.keys() if is_yaml(path) else set()
-        return bool(keys & {"extends", "node", "network", "node_groups"})
-    return False
+        data = read_document(path).data if is_yaml(path) else {}
+        base = hyphenated(str(data.get("extends")))
+        if data.keys() & {"node", "network", "node_groups"} or base in shipped("topologies") or is_yaml(base):
+            return "topology"
+    return "from" if is_job_file(path) else "device" if is_yaml(path) else "model"

@@ -12,10 +12,13 @@ from traincast.report.notes import Notes
 from traincast.report.page import Chart, TableBlock
 from traincast.report.rounding import duration, ends, energy, money, rounded, supported, time_unit
 from traincast.report.sweeps.curves import against_nodes, curves, guide
+from traincast.report.sweeps.model_charts import memory_chart
 from traincast.report.sweeps.step_charts import breakdown_chart
 from traincast.report.theme import INK
 from traincast.serve.answer import Reply
 from traincast.serve.controls import IN_VIEW, LAYOUT
+from traincast.strategies.build import stage_memories
+from traincast.studies.sweeps.step_detail import usable_bytes
 from traincast.units import counted, format_bytes, format_seconds
 
 _IN_A_NAME = ("model", "topology", "nodes", "files", *IN_VIEW[LAYOUT])
@@ -92,6 +95,11 @@ def notes(answer: Reply) -> Notes:
     own, shown = prediction_text.comparison_notes(answer.found), answer.question.shown
     warnings = [*surprises(answer.predicted.request.evidence), *own.warnings]
     return Notes(*([*map(shown, lines)] for lines in (warnings, own.decisive, own.background)))
+
+
+def gpu_memory_chart(answer: Reply) -> Chart:
+    job = answer.case.job()
+    return memory_chart(stage_memories(job), usable_bytes(answer.case, job))
 
 
 def step_chart(answer: Reply) -> Chart:

@@ -1,6 +1,7 @@
 """One step of a model that is split over GPUs: its pipeline, its communication by axis, and each stage's memory."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from traincast.engine.program import DEVICE
 from traincast.engine.simulate import Result
@@ -9,6 +10,7 @@ from traincast.predict.prediction import Prediction
 from traincast.report.page import Block, Chart, Heading, TableBlock, Text
 from traincast.report.sweeps.step_charts import Bar, bars_chart, timeline_chart
 from traincast.report.theme import ACTIVITIES, INK, figure, series_colour
+from traincast.strategies.memory import Memory
 from traincast.studies.sweeps.step_detail import StepDetail
 from traincast.units import format_bytes, format_seconds
 
@@ -40,7 +42,8 @@ def step_blocks(detail: StepDetail, caption: str) -> list[Block]:
     pipelined = detail.result.program.stages > 1
     blocks: list[Block] = [(pipeline_chart if pipelined else timeline_chart)(detail.result, caption)]
     if detail.prediction:
-        blocks += [*_communication(detail.prediction), Heading("Memory of a GPU", 3), memory_chart(detail)]
+        memory = memory_chart(detail.memories, detail.usable_bytes)
+        blocks += [*_communication(detail.prediction), Heading("Memory of a GPU", 3), memory]
     return blocks
 
 
@@ -67,8 +70,9 @@ def pipeline_chart(result: Result, caption: str) -> Chart:
     return bars_chart(stages, {name: (colour, bars[name]) for name, colour in _COLOURS.items()}, caption)
 
 
-def memory_chart(detail: StepDetail) -> Chart:
-    stages = [f"stage {at}" for at in range(len(detail.memories))] if detail.memories[1:] else ["each GPU"]
+def memory_chart(memories: Sequence[Memory], limit: float | None) -> Chart:
+    """Return a bar for each pipeline stage, against the bytes that tensors can take."""
+    stages = [f"stage {at}" for at in range(len(memories))] if memories[1:] else ["each GPU"]
     chart = figure("Memory (GB)", "", 130 + max(12, min(30, 400 // len(stages))) * len(stages), barmode="stack")
     chart.update_yaxes(type="category", autorange="reversed")
     bars = [
@@ -82,10 +86,10 @@ def memory_chart(detail: StepDetail) -> Chart:
             "hovertemplate": f"{name}: %{{x:,.2f}} GB<extra></extra>",
         }
         for at, (part, name) in enumerate(_MEMORY.items())
-        if any(sizes := [(getattr(memory, part) or 0) / 1e9 for memory in detail.memories])
+        if any(sizes := [(getattr(memory, part) or 0) / 1e9 for memory in memories])
     ]
-    caption = f"The fullest holds {format_bytes(max(memory.total for memory in detail.memories))}."
-    if limit := detail.usable_bytes:
+    caption = f"The fullest holds {format_bytes(max(memory.total for memory in memories))}."
+    if limit:
         chart.add_vline(limit / 1e9, line={"color": INK, "dash": "dash", "width": 1.5})
         caption += f" The dashed line is the {format_bytes(limit)} that tensors can take."
     return Chart(chart, caption, bars)
