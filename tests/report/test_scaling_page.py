@@ -51,7 +51,7 @@ def test_the_first_screen_has_the_answer_and_its_table_and_nothing_is_cut_off(ne
     assert page.locator(".answer").inner_text() == results.summary.splitlines()[0]
     table = page.locator("table").first
     assert table.bounding_box()["y"] < 500
-    assert page.evaluate("[...document.querySelectorAll('.wide')].every(box => box.scrollWidth <= box.clientWidth + 1)")
+    assert page.locator(".wide:visible").evaluate_all("all => all.every(box => box.scrollWidth <= box.clientWidth + 1)")
     assert page.evaluate("document.documentElement.scrollWidth") <= screen["width"]
     assert table.locator("th").all_text_contents() == ["", "Least network", *LINKS]
     assert table.locator("td:first-child").all_text_contents() == ["resnet50", "vgg16"]

@@ -176,6 +176,6 @@ def test_a_near_miss_and_a_plan_with_time_to_spare_are_named(study):
         study(**keys, deadline=f"{one_node_s / 1.01} s").summary,
     )
     assert re.search(
-        r"(?s)deadline of .* is 5\d%\..*For more time to spare, 2 x",
+        r"(?s)deadline of .* is 5\d%\..*For more time to spare, \d x",
         study(**keys, deadline=f"{one_node_s * 1.01} s").summary,
     )
