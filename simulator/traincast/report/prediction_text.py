@@ -92,7 +92,8 @@ def _work(one: Predicted) -> float:
 
 def _name(one: Predicted, *, with_size: bool) -> str:
     size = counted(one.row["nodes"], "node") if with_size else ""
-    return " on ".join(filter(None, [one.labels and name_of(list(one.labels), list(one.labels.values())), size]))
+    name = name_of(list(one.labels), list(one.labels.values())) if one.labels else ""
+    return " on ".join(filter(None, [name, size]))
 
 
 def _training(one: Predicted) -> str:

@@ -28,7 +28,7 @@ class Variant:
     labels: Mapping[str, object]  # the listed keys' values
     asked: Asked
     run: Experiment  # the length of training, and how it is paid for
-    nodes: int | None = None
+    nodes: int = 0  # none, if no size was given and none can run
     request: Request | None = None
     error: str | None = None  # why it cannot run
 
@@ -57,7 +57,7 @@ class Compared:
         return [
             {**one.labels, **one.row, **details(one.request.case.job(), one.prediction), **one.labels}
             if isinstance(one, Predicted)
-            else {**one.labels, "nodes": one.nodes, "error": one.error}
+            else {**one.labels, "nodes": one.nodes or None, "error": one.error}
             for one in self.variants
         ]
 
@@ -135,7 +135,7 @@ def _variants(
                 yield replace(variant, nodes=request.case.settings.nodes, request=request)
         except InputError as error:
             invalid = dict.fromkeys(picks.items(), error) | invalid
-            yield from (replace(variant, nodes=size, error=str(error)) for size in sizes or [None])
+            yield from (replace(variant, nodes=size, error=str(error)) for size in sizes or [0])
     if mistyped := [error for pick, error in invalid.items() if pick not in valid]:
         raise mistyped[0]
 

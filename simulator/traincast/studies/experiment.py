@@ -254,7 +254,9 @@ class Grid:
             raise document.error(("sweep",), f"{count:,} combinations pass the limit of {MAX_POINTS:,}")
         if "topology" in self.axes and experiment.topology is not None:
             raise document.error(("sweep", "topology"), "is swept and also set; remove one of them")
-        swept = [(("sweep", "topology", at), value) for at, value in enumerate(self.axes.get("topology", []))]
+        swept: list[tuple[Place, Any]] = [
+            (("sweep", "topology", at), value) for at, value in enumerate(self.axes.get("topology", []))
+        ]
         if not swept:
             swept = [(("sweep", "machine", at, "topology"), one.topology) for at, (one, _) in enumerate(self.machines)]
         self.topologies = [topology_of(document, *one) for one in swept] or [topology_of(document)]

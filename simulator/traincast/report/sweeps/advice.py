@@ -144,7 +144,8 @@ class Advice:
     @cached_property
     def _narrator(self) -> Narrator | None:
         names, workload = [self._called(row) for row in self.choice.compared], self.sweep.grid.entries[0].name
-        return self.choice.decision and Narrator(self.choice.decision, names, [workload], self.plan.currency)
+        decision = self.choice.decision
+        return Narrator(decision, names, [workload], self.plan.currency) if decision else None
 
     def _answer(self) -> str:
         plan, best, miss = self.plan, self.choice.cheapest, self.choice.nearest_miss

@@ -176,7 +176,7 @@ def _weighed(sweep: Sweep, choice: Choice, plan: Plan) -> Choice:
     good = sweep.ran[sweep.ran["qualifies"]].sort_values(["recommended", "train_cost"], ascending=[False, True])
     hardware = [key for key in sweep.grid.axes if key.partition(".")[0] in ("machine", "topology", *TOPOLOGY_KEYS)]
     rows = (good[~good[hardware].astype(str).duplicated()] if hardware else good[:1]).index[:MAX_COMPARED].tolist()
-    if (least := int(good["train_cost"].idxmin())) not in rows:
+    if (least := int(good.index[int(good["train_cost"].argmin())])) not in rows:
         rows.append(least)
     figures = [{str(key): value for key, value in sweep.table.iloc[row].items()} for row in rows]
     options = [
