@@ -174,6 +174,8 @@ class Advice:
             return
         if (row := self._likelier) is not None:
             yield f"For more time to spare, {self._against(row, best)}."
+        if not self._row(best)["cost_per_hour"]:
+            yield "Its power and upkeep are taken to be free; node.price_per_hour counts them."
         if self._row(best)["tight"]:
             yield "Its memory is tight, so try it before you rely on it."
         yield from narrator.reversals() if narrator else ()
@@ -215,6 +217,8 @@ class Advice:
         if pd.notna(row["error"]) or row["fits"] is False:
             return "Cannot run" if pd.notna(row["error"]) else "Does not fit in memory"
         tied = decision and at in (self.choice.compared[one] for one in decision.tied)
+        least = self.sweep.table["train_cost"][self.sweep.table["qualifies"]].min()
+        tied = tied or (row["qualifies"] and row["train_cost"] <= (1 + TIE) * least)
         parts = [tied and "ties on cost", self.chosen.get(at), row["misses"] and f"misses {row['misses']}"]
         return "; ".join(part for part in parts if part).capitalize() or "Costs more to run"
 
