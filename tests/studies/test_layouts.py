@@ -88,7 +88,7 @@ def test_predict_gives_every_finalist_the_same_row(config, traincast, tmp_path):
     assert best["train_s"] == pytest.approx(1e9 / best["tokens_per_s"] / best["goodput"])
     assert best["train_cost"] == pytest.approx(20 * best["train_s"] / 3600)
     settings = [word for key, value in best["settings"].items() for word in ("--set", f"{key}={value}")]
-    (row,) = json.loads(traincast("predict", *common, *settings, "--json").stdout)
+    (row,) = json.loads(traincast("predict", *common, *settings, "--tokens", "1B", "--json").stdout)
     assert row == {key: best[key] for key in row}
     assert "--tensor-model-parallel-size" in (tmp_path / "out/report.html").read_text()
 
