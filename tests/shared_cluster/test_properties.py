@@ -15,7 +15,7 @@ from traincast.studies.shared_cluster.curves import LearningCurve
 from traincast.studies.shared_cluster.device_sets import DevicePool, DeviceSet, sizes_between
 from traincast.studies.shared_cluster.policies import POLICIES
 from traincast.studies.shared_cluster.request import JobRequest
-from traincast.studies.shared_cluster.scheduler import Rules, schedule
+from traincast.studies.shared_cluster.scheduler import SchedulerRules, schedule
 from traincast.studies.shared_cluster.speeds import SpeedCache
 from traincast.studies.sweeps.scaling import run_scaling
 from traincast.workers import Options
@@ -58,7 +58,7 @@ def test_no_device_is_given_twice_no_job_starves_and_no_work_is_lost(queue, resi
         return {job: requests[job].rates[device_set.size] for job, device_set in device_sets.items()}
 
     for policy in POLICIES.values():
-        histories = schedule(requests, policy, cluster, speeds, Rules(resize_cost_s, floor))
+        histories = schedule(requests, policy, cluster, speeds, SchedulerRules(resize_cost_s, floor))
         held, cleared_s = defaultdict(list), 0.0
         for request, history in zip(requests, histories, strict=True):
             segments = history.segments
@@ -86,7 +86,7 @@ def test_an_endless_stream_of_small_jobs_does_not_hold_a_large_one_back(policy):
     small = [JobRequest("small", 5 * at, None, {1: 1.0}, curve, 0.5, 1) for at in range(100)]
     requests, cluster = [small[0], large, *small[1:]], cluster_of(4, 1)
     histories = schedule(
-        requests, POLICIES[policy], cluster, lambda device_sets: dict.fromkeys(device_sets, 1.0), Rules()
+        requests, POLICIES[policy], cluster, lambda device_sets: dict.fromkeys(device_sets, 1.0), SchedulerRules()
     )
     assert histories[1].end_s == pytest.approx(10 + 10)
 

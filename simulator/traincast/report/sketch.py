@@ -23,7 +23,7 @@ class Look:
 
 
 @dataclass
-class Sketch:
+class Drawing:
     points: dict[str, Point] = field(default_factory=dict)
     kinds: dict[str, list[str]] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from traincast.network.cluster import Cluster
 from traincast.network.node import NodeGraph
 from traincast.network.shapes.graph import Graph
 from traincast.network.shapes.torus import Torus
-from traincast.report.sketch import MAX_LINES, Look, Point, Sketch
+from traincast.report.sketch import MAX_LINES, Drawing, Look, Point
 from traincast.report.theme import INK, SERIES, series_colour
 from traincast.units import counted, format_bit_rate, format_seconds
 
@@ -26,7 +26,7 @@ _GROUP_SYMBOLS = ("square", "diamond", "triangle-up", "hexagon", "cross")
 
 
 def draw_node(node_graph: NodeGraph) -> go.Figure:
-    sketch, x, node = Sketch(), 0.0, node_graph.node
+    sketch, x, node = Drawing(), 0.0, node_graph.node
     speed = {link.name.replace("device", "GPU"): f"{link.bandwidth / 1e9:.3g} GB/s" for link in node_graph.links}
     order = sorted(enumerate(node_graph.switches), key=lambda each: each[1].socket)
     for at, switch in order:
@@ -68,7 +68,7 @@ def draw_node(node_graph: NodeGraph) -> go.Figure:
 
 def draw_fabric(cluster: Cluster, nodes: int) -> tuple[go.Figure, str]:
     """Return the drawing of the first `nodes` nodes, and what to know when reading it."""
-    sketch, network = Sketch(), cluster.topology.network
+    sketch, network = Drawing(), cluster.topology.network
     if isinstance(cluster.fabric, Graph):
         remark = _graph(sketch, cluster.fabric, nodes)
     elif isinstance(cluster.fabric, Torus):
@@ -94,7 +94,7 @@ def _most_nics(cluster: Cluster) -> int:
     return max(group.kind.node.nics for group in cluster.groups)
 
 
-def _split_by_group(sketch: Sketch, cluster: Cluster) -> dict[str, Look]:
+def _split_by_group(sketch: Drawing, cluster: Cluster) -> dict[str, Look]:
     """Make each group's nodes a kind of point of their own, and return how those look."""
     if not cluster.topology.node_groups:
         return {}
@@ -107,7 +107,7 @@ def _split_by_group(sketch: Sketch, cluster: Cluster) -> dict[str, Look]:
     return looks
 
 
-def _tree(sketch: Sketch, cluster: Cluster, nodes: int) -> str:
+def _tree(sketch: Drawing, cluster: Cluster, nodes: int) -> str:
     network, nics = cluster.topology.network, _most_nics(cluster)
     rails = nics if network.shape == "rail" else 1
     size, rate = min(nodes, network.nodes_per_leaf or nodes), network.link.bandwidth * nics / rails
@@ -142,7 +142,7 @@ def _tree(sketch: Sketch, cluster: Cluster, nodes: int) -> str:
     return f"A rail joins the NICs of one number, in every node. {remark}" if rails > 1 else remark
 
 
-def _graph(sketch: Sketch, graph: Graph, nodes: int) -> str:
+def _graph(sketch: Drawing, graph: Graph, nodes: int) -> str:
     wiring = graph.wiring
     level = graph.distance[sorted({switch for ports in wiring.ports for switch, _ in ports})].min(axis=0)
     below: dict[int, list[float]] = {}
@@ -172,7 +172,7 @@ def _graph(sketch: Sketch, graph: Graph, nodes: int) -> str:
     return "Switches stand by their distance from a node; parallel cables are drawn as one."
 
 
-def _torus(sketch: Sketch, sides: tuple[int, ...], nodes: int) -> str:
+def _torus(sketch: Drawing, sides: tuple[int, ...], nodes: int) -> str:
     width, height = sides[0], sides[1] if len(sides) > 1 else 1
     shown = min(nodes, width * height)
     for node in range(shown):
@@ -186,7 +186,7 @@ def _torus(sketch: Sketch, sides: tuple[int, ...], nodes: int) -> str:
     return f"Its sides are {' x '.join(map(str, sides))}.{plane}"
 
 
-def _dragonfly(sketch: Sketch, per_router: int, per_group: int, nodes: int) -> str:
+def _dragonfly(sketch: Drawing, per_router: int, per_group: int, nodes: int) -> str:
     routers = -(-nodes // per_router)
     groups = -(-routers // per_group)
 

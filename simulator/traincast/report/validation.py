@@ -9,7 +9,7 @@ from traincast.report.page import Block, Bullets, Chart, Dropdown, Folded, Headi
 from traincast.report.theme import MUTED, SYMBOLS, figure, plain, series_colour
 from traincast.runs.cells import Cells
 from traincast.runs.hardware import shape_of
-from traincast.runs.validation import PROTOCOLS, Score, Trial, score, scores_by, source_of
+from traincast.runs.validation import PROTOCOLS, HeldBackRun, Score, score, scores_by, source_of
 
 SCORE_HEADER = ("points", "median error", "within 10%", "inside the 80% interval", "median width", "linear scaling")
 WORST_SHOWN = 10
@@ -32,15 +32,15 @@ def score_cells(one: Score) -> list[str]:
     return [f"{one.points:,}", *shares, "-" if one.linear_error is None else f"{one.linear_error:.1%}"]
 
 
-def protocol_rows(trials: Sequence[Trial]) -> list[list[str]]:
+def protocol_rows(trials: Sequence[HeldBackRun]) -> list[list[str]]:
     return _score_rows(trials, lambda trial: PROTOCOLS[trial.protocol].shown)
 
 
-def _score_rows(trials: Sequence[Trial], key: Callable[[Trial], str]) -> list[list[str]]:
+def _score_rows(trials: Sequence[HeldBackRun], key: Callable[[HeldBackRun], str]) -> list[list[str]]:
     return [[name, *score_cells(one)] for name, one in scores_by(trials, key).items()]
 
 
-def validation_report(trials: Sequence[Trial]) -> Report:
+def validation_report(trials: Sequence[HeldBackRun]) -> Report:
     by_protocol = {name: [trial for trial in trials if trial.protocol == name] for name in PROTOCOLS}
     by_protocol = {PROTOCOLS[name].shown: some for name, some in by_protocol.items() if some}
     medians = "; ".join(f"{score(some).median_error:.1%} from {shown}" for shown, some in by_protocol.items())
@@ -58,7 +58,7 @@ def validation_report(trials: Sequence[Trial]) -> Report:
     return Report("How accurate is traincast?", subtitle, blocks, pd.DataFrame(map(_record, trials)), [answer])
 
 
-def _details(trials: Sequence[Trial]) -> list[Block]:
+def _details(trials: Sequence[HeldBackRun]) -> list[Block]:
     worst = sorted(trials, key=lambda trial: -abs(trial.error))[:WORST_SHOWN]
     misses = [[one.row.text("series"), one.row.text("gpus"), f"{one.error:+.0%}"] for one in worst]
     return [
@@ -72,7 +72,7 @@ def _details(trials: Sequence[Trial]) -> list[Block]:
     ]
 
 
-def _against_measured(trials: Sequence[Trial]) -> Chart:
+def _against_measured(trials: Sequence[HeldBackRun]) -> Chart:
     ends = [min(trial.measured for trial in trials) / 1.5, max(trial.measured for trial in trials) * 1.5]
     chart = figure("Measured throughput (samples/s)", "Predicted throughput (samples/s)", height=480)
     chart.update_xaxes(type="log", dtick=1).update_yaxes(type="log", dtick=1)
@@ -89,7 +89,7 @@ def _against_measured(trials: Sequence[Trial]) -> Chart:
     return Chart(chart, "Each mark is a measurement that was held back. Bars are 80% intervals.")
 
 
-def _errors(trials: Sequence[Trial]) -> Chart:
+def _errors(trials: Sequence[HeldBackRun]) -> Chart:
     chart = figure("GPUs", "Predicted over measured throughput (%)")
     chart.update_xaxes(type="log", tickvals=[2**power for power in range(14)])
     chart.update_yaxes(type="log", tickvals=[25, 50, 75, 90, 100, 110, 125, 150, 200, 300, 400])
@@ -99,13 +99,13 @@ def _errors(trials: Sequence[Trial]) -> Chart:
     return Chart(chart, "The band is 10% either way. Above it, traincast promised more than was measured.")
 
 
-def _by_network(trials: Sequence[Trial]) -> list[tuple[dict[str, object], list[Trial]]]:
+def _by_network(trials: Sequence[HeldBackRun]) -> list[tuple[dict[str, object], list[HeldBackRun]]]:
     """Return the points within a node, over RDMA and over TCP, each with its look."""
 
-    def kind(trial: Trial) -> str:
+    def kind(trial: HeldBackRun) -> str:
         return "one node" if _nodes(trial) == 1 else "TCP" if "tcp" in trial.row.text("network") else "RDMA"
 
-    groups: list[tuple[dict[str, object], list[Trial]]] = []
+    groups: list[tuple[dict[str, object], list[HeldBackRun]]] = []
     for at, name in enumerate(["RDMA", "TCP", "one node"]):
         if some := [trial for trial in trials if kind(trial) == name]:
             labels = [plain(f"{one.row.text('series')}, {one.row.text('gpus')} GPUs: {one.error:+.1%}") for one in some]
@@ -116,11 +116,11 @@ def _by_network(trials: Sequence[Trial]) -> list[tuple[dict[str, object], list[T
     return groups
 
 
-def _nodes(trial: Trial) -> int:
+def _nodes(trial: HeldBackRun) -> int:
     return shape_of(Cells(trial.row))[0]
 
 
-def _record(trial: Trial) -> dict[str, object]:
+def _record(trial: HeldBackRun) -> dict[str, object]:
     row, (rate, low, high) = trial.row, trial.rates
     return {
         "protocol": trial.protocol,

@@ -69,7 +69,7 @@ DATA_PARALLEL_PROTOCOLS = [name for name, protocol in PROTOCOLS.items() if proto
 
 
 @dataclass(frozen=True)
-class Trial:
+class HeldBackRun:
     """A measured point that was held back, and its prediction."""
 
     protocol: str
@@ -125,19 +125,21 @@ def cases(rows: Iterable[Row], protocol: str) -> Iterator[Split]:
     return (split for split in map(PROTOCOLS[protocol].split, groups.values()) if split[1])
 
 
-def trials(rows: Sequence[Row], protocol: str, priors: Priors = PRIORS, workers: int | None = None) -> Iterator[Trial]:
+def trials(
+    rows: Sequence[Row], protocol: str, priors: Priors = PRIORS, workers: int | None = None
+) -> Iterator[HeldBackRun]:
     tasks = [task for shown, held in cases(rows, protocol) for task in tasks_of(shown, held)]
     for task, answers in zip(tasks, answer_all(tasks, priors, workers), strict=True):
         largest = max(task.measured, key=lambda row: row.count("gpus"), default=None)
         for row, answer in zip(task.asked, answers, strict=True):
             linear = measured_rate(largest) / largest.count("gpus") * row.count("gpus") if largest else None
-            yield Trial(protocol, row, None if isinstance(answer, InputError) else answer, linear)
+            yield HeldBackRun(protocol, row, None if isinstance(answer, InputError) else answer, linear)
 
 
-def score(some: Sequence[Trial]) -> Score:
+def score(some: Sequence[HeldBackRun]) -> Score:
     sources = _grouped(some, lambda trial: source_of(trial.row)).values()
 
-    def over_sources(within: Callable[[Iterable[float]], float], figure: Callable[[Trial], float]) -> float:
+    def over_sources(within: Callable[[Iterable[float]], float], figure: Callable[[HeldBackRun], float]) -> float:
         return statistics.fmean(within(map(figure, own)) for own in sources)
 
     linear_error = over_sources(statistics.median, lambda one: abs((one.linear or 0) / one.measured - 1))
@@ -151,12 +153,12 @@ def score(some: Sequence[Trial]) -> Score:
     )
 
 
-def scores_by(some: Iterable[Trial], key: Callable[[Trial], str]) -> dict[str, Score]:
+def scores_by(some: Iterable[HeldBackRun], key: Callable[[HeldBackRun], str]) -> dict[str, Score]:
     return {name: score(group) for name, group in _grouped(some, key).items()}
 
 
-def _grouped(some: Iterable[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:
-    groups: dict[str, list[Trial]] = defaultdict(list)
+def _grouped(some: Iterable[HeldBackRun], key: Callable[[HeldBackRun], str]) -> dict[str, list[HeldBackRun]]:
+    groups: dict[str, list[HeldBackRun]] = defaultdict(list)
     for trial in some:
         groups[key(trial)].append(trial)
     return groups

@@ -218,7 +218,9 @@ def untried_network(job: Job, measured: Iterable[str], lost_share: float) -> Lat
         lost_share = 1.0
     lost, root = UNTRIED_NETWORK["lost"] * lost_share, math.sqrt(math.log2(job.allocation.node_count))
     fast, slow = (math.hypot(lost, UNTRIED_NETWORK[side] * root) for side in ("fast", "slow"))
-    return LatentFactor("untried network", "network", fast, slow, TIME_MORE)
+    # Until a whole node is measured too, the spreads of the framework and the node are still open, and hold part of it.
+    share = 1.0 if parts_of(job).get("node", links) in (*measured, links) else UNTRIED_NETWORK["with-node"]
+    return LatentFactor("untried network", "network", share * fast, share * slow, TIME_MORE)
 
 
 def _model_key(job: Job) -> str:

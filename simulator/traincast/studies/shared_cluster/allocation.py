@@ -23,7 +23,7 @@ from traincast.studies.shared_cluster.outcome import job_times, losses, measures
 from traincast.studies.shared_cluster.policies import POLICIES, PolicyName
 from traincast.studies.shared_cluster.queue import Arrivals, Queue
 from traincast.studies.shared_cluster.request import JobRequest
-from traincast.studies.shared_cluster.scheduler import History, Rules, Speeds, schedule
+from traincast.studies.shared_cluster.scheduler import History, SchedulerRules, Speeds, schedule
 from traincast.studies.shared_cluster.setup import Cases, Shared, fixed_size, read_study
 from traincast.studies.shared_cluster.speeds import SpeedCache
 from traincast.workloads.workload import weakest
@@ -90,7 +90,7 @@ def run_allocation(document: Document) -> PolicyComparison:
     built, cases = to_topology(topology), Cases(topology)
     queue = Queue(document, cases, built.network.nodes or 0, study.intervals)
     requests, cluster = queue.requests(study.arrivals), cases.cluster(document, built)
-    cache, rules = SpeedCache(requests, cluster, study.contention), Rules(study.resize_cost, study.floor)
+    cache, rules = SpeedCache(requests, cluster, study.contention), SchedulerRules(study.resize_cost, study.floor)
     predictions = [{size: queue.predictions[id(one.case), size] for size in one.rates} for one in requests]
     speeds = [_at_end(cache, predictions, end) for end in (0, 1) if study.intervals]
     speeds.insert(0, cache)

@@ -37,7 +37,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Rules:
+class SchedulerRules:
     resize_cost_s: float = 0.0
     floor: float = 0.0
 
@@ -85,7 +85,7 @@ class _Training:
 
 
 def schedule(
-    requests: Sequence[JobRequest], policy: Policy, cluster: Cluster, speeds: Speeds, rules: Rules
+    requests: Sequence[JobRequest], policy: Policy, cluster: Cluster, speeds: Speeds, rules: SchedulerRules
 ) -> list[History]:
     """Return what happened to each of `requests`, which are in order of arrival and none larger than the cluster."""
     pool, histories = DevicePool(cluster), [History() for _ in requests]
