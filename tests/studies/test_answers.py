@@ -56,7 +56,7 @@ def percent(cell):
     return {"over 95%": 96, "under 5%": 4}.get(cell) or int(cell[:-1])
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(60))
 def test_an_answer_agrees_with_itself_and_with_its_table(report, seed):
     keys = seeded(seed)
     found, is_plan = report(keys), "study" in keys
