@@ -150,7 +150,7 @@ def test_the_best_layout_is_found_used_pinned_and_kept_in_the_address(live_page,
 def test_a_search_shows_its_progress_and_can_be_cancelled(live_page):
     page = live_page("model=llama-3-70b&topology=dgx-h100&nodes=128&global_batch=2048&tp=8&pp=4")
     button(page, "Find the best layout")
-    wait_for(page, "#progress", "simulated")
+    wait_for(page, "#progress", re.compile(r"Searching.*\d done"))
     button(page, "Cancel")
     wait_for(page, "#found", "The search was stopped.")
     assert not page.locator("#searching").is_visible()

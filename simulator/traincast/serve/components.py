@@ -120,12 +120,15 @@ def button(text: str, **data: object) -> Component:
 
 
 def table(block: TableBlock, buttons: Sequence[Sequence[Component]]) -> Component:
-    """Each row ends in its buttons."""
-    sides = ["number" if at >= block.text_columns else "" for at in range(len(block.header))]
-    header = [html.Th(name, className=side) for name, side in zip(block.header, sides, strict=True)]
+    """A row's first two cells are words, and share a column. Figures follow, and then the row's buttons."""
+    name, detail, *columns = block.header
+    header = [html.Th(f"{name} ({detail.lower()})"), *(html.Th(one, className="number") for one in columns), html.Th()]
     rows = []
-    for row, own in zip(block.rows, buttons, strict=True):
-        cells = zip(row, block.header, sides, strict=True)
-        shown = [html.Td(str(cell), className=side, **_data(label=name)) for cell, name, side in cells]
-        rows.append(html.Tr([*shown, html.Td(list(own), className="buttons")]))
-    return html.Table([html.Thead(html.Tr([*header, html.Th()])), html.Tbody(rows)])
+    for (first, second, *figures), own in zip(block.rows, buttons, strict=True):
+        words = html.Td([html.B(str(first)), html.P(str(second), className="note")])
+        cells = [
+            html.Td(str(cell), className="number", **_data(label=column))
+            for cell, column in zip(figures, columns, strict=True)
+        ]
+        rows.append(html.Tr([words, *cells, html.Td(list(own), className="buttons")]))
+    return html.Table([html.Thead(html.Tr(header)), html.Tbody(rows)])

@@ -30,6 +30,7 @@ def report(answer: Reply, pinned: Sequence[Reply]) -> str:
         if options[1:]:
             table = view.options_table(options)
             blocks.append(TableBlock(table.header, table.rows, table.text_columns, marked=[0]))
+            blocks.append(Text("The rest of this page is about the marked option.", "note"))
         blocks += [Bullets(notes.shown), Heading("Scaling"), view.scaling_chart(answer, sizes)]
         blocks += [Heading("The step"), view.step_chart(answer)]
         blocks += step_blocks(step_detail(answer.predicted.request), "One step.")

@@ -62,7 +62,7 @@ def _search(question: Question, sender: Connection) -> None:
 
     def tell(description: str, count: int) -> None:
         done[description] += count
-        sender.send(Status(f"{description}: {done[description]:,} simulated"))
+        sender.send(Status(f"{description}: {done[description]:,} done"))
 
     progress.watchers.append(tell)
     try:

@@ -145,4 +145,4 @@ def options_table(answers: Sequence[Reply]) -> TableBlock:
                 money(row["train_cost"], answer.predicted.run.currency) if trains and row["train_cost"] else "-",
             ]
         )
-    return TableBlock(["Option", "With", "Memory", "Speed", "Time", "Cost"], rows, 2)
+    return TableBlock(["Option", "Settings", "Memory", "Speed", "Time", "Cost"], rows, 2)
