@@ -6,7 +6,8 @@ batch: 1
 global_batch: 2048
 workloads:
   - {workload: llama-3-70b, tp: 4, pp: 4, virtual_stages: 5}
-  - {workload: qwen-3-235b-a22b, tp: 2, ep: 32, pp: 8, virtual_stages: 2, embedding_slots: true}
+  - {workload: qwen-3-235b-a22b, tp: 2, ep: 32, pp: 8, virtual_stages: 2, embedding_slots: true,
+     routing: balanced, recompute: full, recompute_share: 0.5}
 sweep:
   nodes: [32, 64, 128]
   topology:

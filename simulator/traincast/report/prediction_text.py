@@ -1,5 +1,6 @@
 """A comparison of predictions in words and cells: its heading, its answer, its table and its notes."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 
@@ -135,7 +136,7 @@ def _cells(one: Predicted, like_s: float | None) -> dict[str, str]:
     cells["MFU"] = f"{row['mfu']:.0%}" if row["mfu"] else ""
     if row["fits"] is not None and (device := case.device(case.job())) and device.memory_bytes:
         needed = row["device_memory_bytes"]
-        cells["memory"] = f"{rounded(needed / 1e9, 2)} GB ({needed / device.memory_bytes:.0%})"
+        cells["memory"] = f"{math.ceil(needed / 1e9):,} GB ({needed / device.memory_bytes:.0%})"
     if like_s:
         cells |= _training_cells(row, like_s, one.run.currency) if row["train_s"] and row["fits"] is not False else {}
     else:

@@ -17,7 +17,7 @@ from traincast.studies.decision.size import Reach
 from traincast.studies.sweeps.scaling import Findings
 from traincast.units import counted, format_seconds
 
-MAX_UNFIT = 4
+MAX_UNFIT, _UNFIT = 4, "does not fit, or cannot run"
 MAX_CHANGES = 3  # listed for a workload
 
 
@@ -101,7 +101,7 @@ def options_table(answer: Answer, decision: Decision) -> TableBlock:
             cells["An hour"] = format_money(option.rows[0]["cost_per_hour"], currency)
         cells |= _cells(answer, [_outcome(row, answer) for row in option.rows])
         lines.append((option.name, cells | {chance: answer.narrator.chance_of(at)}))
-    lines += [(name, {chance: "does not fit, or cannot run"}) for name in answer.findings.unfit[:MAX_UNFIT]]
+    lines += [(name, {chance: _UNFIT}) for name in answer.findings.unfit[:MAX_UNFIT]]
     return _table(f"On {_sizes(answer.findings)}", lines, [0])
 
 
@@ -118,7 +118,13 @@ def sizes_table(answer: Answer) -> TableBlock:
     sizes = sorted({nodes for own in outcomes for nodes in own})
     lines = [(counted(nodes, "node"), _cells(answer, [own.get(nodes, {}) for own in outcomes])) for nodes in sizes]
     marked = [(sizes.index(reach.nodes), at) for at, reach in enumerate(reaches, 1) if reach.nodes]
-    return _table("", lines, marked if reaches[1:] else [row for row, _ in marked])
+    column = next(iter(lines[0][1]), "")
+    lines += [(name, {column: _UNFIT}) for name in answer.findings.unfit[:MAX_UNFIT]]
+    return _table(
+        answer.findings.chosen.name if answer.findings.unfit else "",
+        lines,
+        marked if reaches[1:] else [row for row, _ in marked],
+    )
 
 
 def _reach_cell(reach: Reach, *, with_range: bool) -> str:
