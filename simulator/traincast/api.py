@@ -112,13 +112,13 @@ def plan(
     With a launch script as the model, or with `files`, the last row is the present layout.
     """
     from traincast.launch.write.files import options_by_framework
-    from traincast.report.layouts import closing_lines, opening_lines
+    from traincast.report.layouts import notes_of, opening_lines
     from traincast.run_plan import run_layouts
 
     keys = {"topology": topology, "nodes": nodes, "global_batch": global_batch, "sequence": sequence, "tokens": tokens}
     values = _document({**{k: v for k, v in keys.items() if v is not None}, "top": top, **(settings or {})}, "plan()")
     found = run_layouts(str(model), values, None, workers=1, files=_paths(files))
-    notes = [*found.surprises, *opening_lines(found), *(line for line, _ in closing_lines(found, with_launchers=False))]
+    notes = [*found.surprises, *opening_lines(found), *notes_of(found).every]
     table = _table([_scalars(one.row["settings"]) | one.row for one in found.shown], values.data, notes)
     table.attrs["launch"] = options_by_framework(found.finalists[0].request.case)
     return table

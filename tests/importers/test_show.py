@@ -93,4 +93,4 @@ def test_a_tooltip_names_what_is_under_the_pointer(tmp_path, open_page):
     assert tooltip(0, "GPU 0", "NVSwitch", 0.2) == "GPU 0 to NVSwitch: 371 GB/s"
     assert tooltip(1, "node 0", "leaf 0, rail 0", 0.7) == "node 0 to leaf 0, rail 0: 400 Gbit/s, by NIC 0"
     assert tooltip(1, "leaf 0, rail 6", "node 0", 0) == "leaf 0, rail 6"
-    assert {"GPU3", "NIC5", "rail6"} <= set(page.locator(".textpoint text").all_text_contents())
+    assert {"GPU3", "NIC5", "leaf0.6"} <= set(page.locator(".textpoint text").all_text_contents())

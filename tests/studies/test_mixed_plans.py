@@ -10,7 +10,7 @@ from traincast.errors import InputError
 from traincast.files.document import Document
 from traincast.network.load import topology_document
 from traincast.predict.case import case_of
-from traincast.report.layouts import closing_lines, opening_lines
+from traincast.report.layouts import launch_lines, notes_of, opening_lines
 from traincast.studies.plan.layouts import plan_layouts
 from traincast.studies.plan.search import NOT_WORTH, fits_safely, refusal_of, sample_s, search
 from traincast.studies.plan.space import Space
@@ -49,7 +49,7 @@ def test_the_search_finds_what_brute_force_does(topology, keys):
 
 def planned(topology, workload=MODEL, **keys):
     plan = plan_layouts(Document({"workloads": workload, "topology": topology} | keys, "test"), Options(workers=1))
-    lines = [*opening_lines(plan), *(line for line, _ in closing_lines(plan, with_launchers=True))]
+    lines = [*opening_lines(plan), *notes_of(plan).every, *(line for line, _ in launch_lines(plan))]
     return plan, " ".join(lines)
 
 

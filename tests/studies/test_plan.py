@@ -147,7 +147,9 @@ def test_the_walk_through_runs(tmp_path, monkeypatch):
     (tmp_path / "run.csv").write_text(re.findall(r"```csv\n(.*?)```", text, re.DOTALL)[0])
     plan, predict, fitted, run = (CliRunner().invoke(app, one[1:], catch_exceptions=False).stdout for one in commands)
     assert "--measured run.csv" in fitted and "Warning" not in fitted
-    assert re.match(r"Run llama-3-8b on 2 x dgx-h100 with .* tokens/s .* Training takes .* d .* USD", plan)
+    assert re.match(
+        r"Run llama-3-8b on 2 x dgx-h100 with .* tokens/s .* Training on .* takes about .* days .* USD", plan
+    )
     assert "--global-batch-size 64" in plan
     assert "--num-layers 32" in (tmp_path / "out/llama/launch/launch.sh").read_text()
     assert "tokens/s" in predict

@@ -6,7 +6,16 @@ from typing import Annotated
 import typer
 
 from traincast.cli.console import print_json, print_table, say
-from traincast.cli.options import AsJson, Assignments, From, Measured, TopologyName, flag_values, with_setting_flags
+from traincast.cli.options import (
+    AsJson,
+    Assignments,
+    Explain,
+    From,
+    Measured,
+    TopologyName,
+    flag_values,
+    with_setting_flags,
+)
 from traincast.cli.run import Workers, on_first_rank
 
 
@@ -23,6 +32,7 @@ def plan(
     measured: Measured = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report and launch/.")] = None,
     workers: Workers = None,
+    explain: Explain = False,
     as_json: AsJson = False,
     **settings: str | None,
 ) -> None:
@@ -32,7 +42,7 @@ def plan(
     """
     from traincast.launch.write.files import LAUNCH_FOLDER, launch_of
     from traincast.launch.write.launch import SCRIPT
-    from traincast.report.layouts import closing_lines, hints, layout_table, opening_lines
+    from traincast.report.layouts import hints, launch_lines, layout_table, notes_of, opening_lines
     from traincast.run_plan import run_layouts
 
     flags: dict[str, object] = {"topology": topology, "nodes": nodes, "global_batch": global_batch, **settings}
@@ -43,7 +53,7 @@ def plan(
     if not found:
         return
     if as_json:
-        for line in (*found.surprises, *hints(found)):
+        for line in (*found.surprises, *hints(found), *notes_of(found).lines(explain=True)):
             say(line, aside=True)
         print_json([one.row for one in found.shown])
     else:
@@ -52,11 +62,10 @@ def plan(
         say()
         header, rows = layout_table(found)
         print_table(header, rows, left=(0, 1))
-    for line, style in closing_lines(found, with_launchers=not as_json):
-        if style == "code":
-            print(line)
-        else:
-            say(line, bullet=style == "note", aside=as_json)
+        for line in ("", *notes_of(found).lines(explain=explain)):
+            say(line)
+        for line, style in launch_lines(found):
+            (print if style == "code" else say)(line)
     if output:
         script = output / LAUNCH_FOLDER / SCRIPT
         start = (

@@ -9,18 +9,22 @@ from traincast.files.text import printable
 from traincast.launch.write.files import WRITERS, launch_of
 from traincast.predict.cluster_notes import cannot_launch, is_balanced, work_of
 from traincast.predict.cost import format_money
+from traincast.predict.energy import energy_note
 from traincast.predict.request import Row
 from traincast.predict.runnable import rules_broken_by
 from traincast.predict.subclusters import LEAVE_OUT
 from traincast.report import prediction_text
 from traincast.report.narrator import Narrator
-from traincast.report.wording import chance_words, than, times_as_fast
+from traincast.report.notes import Notes
+from traincast.report.rounding import about, duration, ends, energy, money, rounded, training_outcome
+from traincast.report.wording import than, times_as_fast
 from traincast.strategies.job import Job
+from traincast.studies.decision.decide import Decision
 from traincast.studies.decision.rule import TIE
 from traincast.studies.plan.layouts import Finalist, LayoutPlan
-from traincast.units import counted, format_amount, format_bytes, format_seconds
+from traincast.units import counted, format_bytes, format_seconds
 
-Line = tuple[str, Literal["text", "note", "code"]]
+Line = tuple[str, Literal["text", "code"]]
 
 
 def layout_name(job: Job) -> str:
@@ -74,26 +78,26 @@ def opening_lines(plan: LayoutPlan) -> list[str]:
     """Return the recommendation, and then how sure it is."""
     best, experiment = plan.finalists[0], plan.experiment
     row, case, (rate, unit) = best.row, best.request.case, _rate(best.row)
-    low, high = (format_amount(rate * row["step_s"] / row[f"{end}_step_s"]) for end in ("high", "low"))
+    step_s, low_s, high_s = ends(row, "step_s")
     mfu = f", {row['mfu']:.0%} MFU" if row["mfu"] else ""
     words = f"Run {case.workload().name} on {case.settings.nodes:,} x {case.topology.name} with {_name(best)}: "
-    words += f"{format_amount(rate)} {unit} ({low} to {high}){mfu}."
-    if row.get("train_s"):
-        days = [format_seconds(row[f"{end}train_s"]) for end in ("", "low_", "high_")]
-        words += f" Training takes {days[0]} ({days[1]} to {days[2]})"
-        if row["train_cost"]:
-            costs = [format_money(row[f"{end}train_cost"], experiment.currency) for end in ("", "low_", "high_")]
-            words += f" and costs {costs[0]} ({costs[1]} to {costs[2]})"
-        words += "."
+    words += f"{about(rate, rate * step_s / high_s, rate * step_s / low_s, unit)}{mfu}."
+    if experiment.training and row["train_s"]:
+        words += f" Training on {experiment.training.length} {training_outcome(row, experiment.currency)}."
+    if row.get("purchase_cost"):
+        words += f" The hardware costs {format_money(row['purchase_cost'], experiment.currency)} to buy."
     if plan.present and row["gain"] >= TIE:
         words += f" That is {than(times_as_fast(1 + row['gain']))} the present layout."
     elif plan.present and plan.present.row["fits"] is not False:
         words = f"Keep the present layout: none is faster. The best of the search: {words[0].lower()}{words[1:]}"
-    faster, _ = _alternatives(plan)
     if not plan.decision:
-        return [words, *faster, *hints(plan)]
-    narrator = Narrator(plan.decision, ["it", *(f"layout {at}" for at in range(2, len(plan.finalists) + 1))], [])
-    return [words, f"{narrator.chance()} {narrator.ties()}".strip(), *faster, *hints(plan)]
+        return [words, *hints(plan)]
+    narrator = _narrator(plan.decision)
+    return [words, f"{narrator.ties()} {narrator.chance()}".strip(), *hints(plan)]
+
+
+def _narrator(decision: Decision) -> Narrator:
+    return Narrator(decision, ["it", *(f"layout {at}" for at in range(2, len(decision.options) + 1))], [])
 
 
 def _alternatives(plan: LayoutPlan) -> tuple[list[str], list[str]]:
@@ -114,7 +118,8 @@ def _alternatives(plan: LayoutPlan) -> tuple[list[str], list[str]]:
 
 def hints(plan: LayoutPlan) -> list[str]:
     named = {one.request.case.settings.nodes for one in plan.alternatives if one.subcluster}
-    return [_hint(one, plan.finalists[0]) for one in plan.nearby if one.row["nodes"] not in named]
+    nearby = [_hint(one, plan.finalists[0]) for one in plan.nearby if one.row["nodes"] not in named]
+    return [*_alternatives(plan)[0], *nearby]
 
 
 def _hint(other: Finalist, best: Finalist) -> str:
@@ -127,7 +132,7 @@ def _hint(other: Finalist, best: Finalist) -> str:
         words = f"Fewer nodes are faster: {row['nodes']:,} would be {times_as_fast(gain)}"
     else:
         words = f"On {counted(row['nodes'], 'node')} each GPU would be {times_as_fast(gain * nodes / row['nodes'])}"
-    result = format_seconds(row["train_s"]) if row.get("train_s") else f"{format_amount(rate)} {unit}"
+    result = duration(row["train_s"]) if row.get("train_s") else f"{rounded(rate)} {unit}"
     return f"{words} ({result}), with {_name(other)}."
 
 
@@ -136,21 +141,24 @@ def layout_table(plan: LayoutPlan) -> tuple[list[str], list[list[str]]]:
     best, lines = plan.finalists[0], []
     for at, one in enumerate(plan.shown):
         row, (rate, unit) = one.row, _rate(one.row)
-        cells = {"layout": _name(one), "held back by": _held_back(one, best), "step": format_seconds(row["step_s"])}
+        cells = {"layout": f"{at + 1}. {_name(one)}", "held back by": _held_back(one, best)}
+        cells["step"] = format_seconds(row["step_s"])
         if one is plan.present:
             cells["layout"] = f"now: {_name(one)}{'' if row['fits'] is not False else ' (does not fit)'}"
-        cells[unit] = format_amount(rate)
+        cells[unit] = rounded(rate)
         if plan.present:
             cells["gain"] = "-" if one is plan.present else f"{row['gain']:+.0%}"
         if row["mfu"]:
-            cells["MFU"] = f"{row['mfu']:.1%}"
+            cells["MFU"] = f"{row['mfu']:.0%}"
         cells["memory"] = format_bytes(row["device_memory_bytes"])
         if plan.decision:
-            cells["chance"] = "-" if one is plan.present else chance_words(plan.decision.chances[at])
+            cells["chance"] = "-" if one is plan.present else _narrator(plan.decision).chance_of(at)
         if row.get("train_s"):
-            cells["time"] = format_seconds(row["train_s"])
+            cells["time"] = duration(row["train_s"], best.row["train_s"])
         if row.get("train_cost"):
-            cells["cost"] = format_money(row["train_cost"], plan.experiment.currency)
+            cells["cost"] = money(row["train_cost"], plan.experiment.currency)
+        if row["energy_kwh"]:
+            cells["energy"] = energy(row["energy_kwh"])
         lines.append(cells)
     return list(lines[0]), [list(cells.values()) for cells in lines]
 
@@ -197,15 +205,9 @@ def warnings_of(plan: LayoutPlan) -> Iterator[str]:
     if best.request.case.config.framework not in WRITERS:  # a launch names these among its differences
         yield from (f"It will not run as timed: {rule.sentence}." for rule in rules_broken_by(best.request.case))
     yield from plan.warnings
-    if plan.training:
-        yield plan.training
-        if not best.row["train_cost"]:
-            yield "To get the cost, set node.price_per_hour."
-        elif "currency" not in plan.experiment.model_fields_set:
-            yield f"Prices are taken to be in {plan.experiment.currency}; set currency for another."
 
 
-def notes_of(plan: LayoutPlan) -> list[str]:
+def notes_of(plan: LayoutPlan) -> Notes:
     best, found = plan.finalists[0], plan.search
     searched = (
         f"The search simulated {counted(found.simulated, 'layout')}. The others that it tries would not fit with room "
@@ -216,18 +218,23 @@ def notes_of(plan: LayoutPlan) -> list[str]:
         searched += "." if case.config.origins["framework"] == "given" else "; set framework for another."
         if case.config.framework not in WRITERS:
             searched += " Launch files are written for megatron, torchtitan, deepspeed and huggingface."
-    notes = prediction_text.notes(best.request.case.job(), [best.prediction])
-    return [*plan.read, searched, *_alternatives(plan)[1], *(note for note in notes if not note.startswith(LEAVE_OUT))]
+    own = prediction_text.notes(case.job(), [best.prediction])
+    decisive = [*reversed(plan.read[1:]), *(note for note in own.decisive if not note.startswith(LEAVE_OUT))]
+    background = [*plan.read[:1], searched, *_alternatives(plan)[1], *own.background]
+    if plan.training:
+        background += [plan.training, energy_note(case)]
+        if best.row["cost_per_hour"] is None:
+            decisive.insert(0, "To get the cost, set node.price_per_hour.")
+        elif "currency" not in plan.experiment.model_fields_set:
+            background.append(f"Prices are taken to be in {plan.experiment.currency}; set currency for another.")
+    return Notes(list(warnings_of(plan)), decisive, background)
 
 
-def closing_lines(plan: LayoutPlan, *, with_launchers: bool) -> Iterator[Line]:
-    """Yield what follows the table on a terminal."""
-    if with_launchers:
-        if launch := launch_of(plan.finalists[0].request.case):
-            yield " ".join([f"\n{launch.title} (-o writes the whole launch):", *launch.differences]), "text"
-            lines = [" ".join(launch.lines)] if launch.lines[0].startswith("--") else launch.lines
-            yield "\n".join(f"  {line}" for line in lines), "code"
-        yield "\nTo change it and predict again:", "text"
-        yield f"  {predict_command(plan)}\n", "code"
-    for line in (*(() if with_launchers else _alternatives(plan)[0]), *warnings_of(plan), *notes_of(plan)):
-        yield line, "note"
+def launch_lines(plan: LayoutPlan) -> Iterator[Line]:
+    """Yield how to launch the winner, and how to predict it again."""
+    if launch := launch_of(plan.finalists[0].request.case):
+        yield " ".join([f"\n{launch.title} (-o writes the whole launch):", *launch.differences]), "text"
+        lines = [" ".join(launch.lines)] if launch.lines[0].startswith("--") else launch.lines
+        yield "\n".join(f"  {line}" for line in lines), "code"
+    yield "\nTo change it and predict again:", "text"
+    yield f"  {predict_command(plan)}", "code"

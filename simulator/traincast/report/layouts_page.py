@@ -6,9 +6,10 @@ from traincast.files.text import file_digest
 from traincast.launch.write.launch import SCRIPT, Launch
 from traincast.report import prediction_text
 from traincast.report.assumptions import BASES, describe, record_of
-from traincast.report.layouts import layout_table, notes_of, opening_lines, predict_command, warnings_of
+from traincast.report.first_screen import FirstScreen
+from traincast.report.layouts import layout_table, notes_of, opening_lines, predict_command
 from traincast.report.outputs import Report
-from traincast.report.page import Block, Bullets, Folded, Heading, TableBlock, Text
+from traincast.report.page import Bullets, Folded, Heading, TableBlock, Text
 from traincast.report.sweeps.model_charts import step_blocks
 from traincast.report.sweeps.step_charts import breakdown_chart
 from traincast.studies.plan.layouts import LayoutPlan
@@ -28,17 +29,11 @@ def layouts_report(plan: LayoutPlan, detail: StepDetail, launch: Launch | None) 
     """`detail` is the winner's step, and `launch` its files."""
     best, frame = plan.finalists[0], layout_frame(plan)
     case, (answer, *sureness), (header, rows) = best.request.case, opening_lines(plan), layout_table(plan)
-    for place, row in enumerate(rows[: len(plan.finalists)], 1):
-        row[0] = f"{place}. {row[0]}"
     names = ["Now" if one is plan.present else f"Layout {place}" for place, one in enumerate(plan.shown, 1)]
-    blocks: list[Block] = [Text(line, "warning") for line in plan.surprises]
-    blocks += [Text(answer, "answer"), *map(Text, sureness)]
-    blocks += [
-        breakdown_chart(frame, names, "Where each layout's step goes."),
-        TableBlock([name[0].upper() + name[1:] if "/" not in name else name for name in header], rows, 2, marked=[0]),
-        *(Text(line, "warning") for line in warnings_of(plan)),
-        Heading("Launching the first"),
-    ]
+    titles = [name[0].upper() + name[1:] if "/" not in name else name for name in header]
+    table = TableBlock(titles, rows, 2, marked=[0])
+    blocks = FirstScreen(plan.surprises, answer, sureness, table, notes_of(plan)).blocks()
+    blocks += [breakdown_chart(frame, names, "Where each layout's step goes."), Heading("Launching the first")]
     if launch:
         blocks += [Text(f"Run bash launch/{SCRIPT} on each node. Its files are beside this page, and here:")]
         blocks += [Folded(name, [Text(text, "code")]) for name, text in launch.files.items()]
@@ -47,7 +42,7 @@ def layouts_report(plan: LayoutPlan, detail: StepDetail, launch: Launch | None) 
     blocks += [Heading("The first layout's step"), *step_blocks(detail, "One step.")]
     blocks += [
         Heading("Assumptions", tag=best.row["basis"]),
-        Bullets([describe(case.topology), *notes_of(plan)]),
+        Bullets([describe(case.topology)]),
         Text(BASES, "note"),
     ]
     return Report(

@@ -165,7 +165,7 @@ def comparison_notes(found: Compared) -> Notes:
     """Return the notes of all rows; those that describe one step are of the last."""
     ran, read = found.ran, list(reading_notes(found.asked))
     last, several = ran[-1], bool(ran[0].labels)
-    own = notes_by_weight(last.request.case.job(), [one.prediction for one in ran])
+    own = notes(last.request.case.job(), [one.prediction for one in ran])
 
     def of(one: Predicted, note: str) -> str:
         return f"For {_name(one, with_size=False)}: {note[0].lower()}{note[1:]}" if several else note
@@ -183,7 +183,7 @@ def comparison_notes(found: Compared) -> Notes:
     return Notes([f"Warning: {line}" for line in found.warnings], decisive, background)
 
 
-def notes_by_weight(job: Job, predictions: Sequence[Prediction]) -> Notes:
+def notes(job: Job, predictions: Sequence[Prediction]) -> Notes:
     """`job` is that of the last prediction."""
     last, provenance = predictions[-1], job.workload.provenance
     decisive = [note for one in reversed(predictions) for note in one.notes if note not in one.background]
@@ -206,10 +206,6 @@ def notes_by_weight(job: Job, predictions: Sequence[Prediction]) -> Notes:
     if last.interval.remedy:
         decisive.append(f"To narrow the interval most, {last.interval.remedy}.")
     return Notes((), decisive, lines)
-
-
-def notes(job: Job, predictions: Sequence[Prediction]) -> list[str]:
-    return notes_by_weight(job, predictions).every
 
 
 def _step_line(job: Job, last: Prediction) -> str:

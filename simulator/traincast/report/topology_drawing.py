@@ -21,6 +21,9 @@ _LOOKS = {
     "NIC": Look(SERIES[4], "diamond", "bottom center"),
     "NVSwitch": Look(SERIES[2], "circle", "bottom center"),
     "socket": Look(INK, "square"),
+    "leaf": Look(SERIES[2], "circle"),
+    "spine": Look(INK, "diamond"),
+    "core": Look(SERIES[8], "star"),
 }
 _GROUP_SYMBOLS = ("square", "diamond", "triangle-up", "hexagon", "cross")
 
@@ -129,7 +132,7 @@ def _tree(sketch: Drawing, cluster: Cluster, nodes: int) -> str:
         below = range(leaf * size, min(nodes, (leaf + 1) * size))
         for rail in range(rails):
             name = (f"leaf {leaf}" if pods or rails > 1 else "switch") + (f", rail {rail}" if rails > 1 else "")
-            x, label = below[0] - 0.5 + len(below) * (rail + 0.5) / rails, f"rail\n{rail}" if rails > 1 else name
+            x, label = below[0] - 0.5 + len(below) * (rail + 0.5) / rails, f"leaf\n{leaf}.{rail}" if rails > 1 else name
             sketch.point("leaf" if pods else "switch", name, x, 1, label)
             kind, by = (f"rail {rail}", f", by NIC {rail}") if rails > 1 else ("node link", "")
             for group in (group for group in cluster.groups if rail < group.kind.node.nics):
@@ -139,7 +142,8 @@ def _tree(sketch: Drawing, cluster: Cluster, nodes: int) -> str:
             if pods:
                 sketch.line("switch link", name, f"spine {leaf // per_pod}", format_bit_rate(uplink))
     remark = "Parallel cables, and the spine switches that they spread over, are drawn as one."
-    return f"A rail joins the NICs of one number, in every node. {remark}" if rails > 1 else remark
+    of_rails = "A rail joins the NICs of one number, in every node: leaf 0.1 is the first leaf of rail 1."
+    return f"{of_rails} {remark}" if rails > 1 else remark
 
 
 def _graph(sketch: Drawing, graph: Graph, nodes: int) -> str:
@@ -152,8 +156,9 @@ def _graph(sketch: Drawing, graph: Graph, nodes: int) -> str:
             below.setdefault(switch, []).append(at)
     for height in sorted({int(each) for each in level if math.isfinite(each)}):
         row = [at for at in range(graph.size) if level[at] == height and (height or at in below)]
+        kind = "spine" if height else "leaf" if (level == 1).any() else "switch"
         for turn, at in enumerate(sorted(row, key=lambda at: fmean(below.get(at, [nodes + at])))):
-            sketch.point("switch", wiring.switches[at], (turn + 0.5) / len(row), height + 1)
+            sketch.point(kind, wiring.switches[at], (turn + 0.5) / len(row), height + 1)
     drops = [
         (host, wiring.switches[at], rate, delay_s)
         for host, own, delay_s in zip(wiring.hosts, wiring.ports, wiring.host_delay_s, strict=True)
