@@ -124,7 +124,7 @@ def test_savings_that_overlap_say_so(tmp_path):
 def test_a_big_timeline_has_few_bars_and_is_as_full(folder, monkeypatch):
     def drawn():
         bars = inspect_timeline.timeline(run).spans
-        return len(bars), sum(end - start for _, start, end, _ in bars)
+        return len(bars), sum(end - start for _, start, end, *_ in bars)
 
     run = inspect(read_trace(folder))
     count, total_ms = drawn()

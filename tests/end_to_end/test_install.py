@@ -59,7 +59,7 @@ def test_help_loads_no_heavy_library():
 
 def test_init_writes_a_study_that_runs_and_overwrites_nothing(tmp_path, traincast):
     traincast("init", tmp_path)
-    assert "resnet50: Keeps" in traincast("run", "experiment.yaml", cwd=tmp_path).stdout
+    assert "resnet50 scales to" in traincast("run", "experiment.yaml", cwd=tmp_path).stdout
     assert "exists already" in traincast("init", tmp_path, status=2).stderr
 
 
