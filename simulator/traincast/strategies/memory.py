@@ -261,6 +261,9 @@ def _second_gradient(job: Job, block: Block) -> float:
     if block.is_layer or (is_head and config.trainer.fused_accumulation):
         return 0.0
     is_tied = not is_head and workload.blocks[-1].tied_bytes
+    if is_tied and config.pp == 1 and not config.trainer.fused_accumulation:
+        # Autograd holds the head's part, the embedding's and their sum. In a first pass, one of them is the gradient.
+        return block.parameter_bytes * (3 if _keeps_gradients(job) else 2)
     goes_to_bucket = config.strategy == "fsdp" and config.zero_stage > 1
     return block.parameter_bytes or block.tied_bytes if is_tied or goes_to_bucket or _keeps_gradients(job) else 0.0
 

@@ -91,7 +91,8 @@ class ShardedMemory:
             return self._most_in_flight()
         own = [unit for unit in (self._layers if block.is_layer else self._ends) if unit.forward_at == block.forward[0]]
         if moment.at == "end" and block is self.job.workload.blocks[0]:
-            return self._gathered(moment, []) * (self.job.config.pp > 1) + self._reducing(root or own, made=True)
+            reducing = self._gathered(moment, []) * (self.job.config.pp > 1) + self._reducing(root or own, made=True)
+            return max(reducing, self._adding_tied_gradients())
         if root and not block.is_layer:
             own = []
         gathered = self._gathered(moment, [*root, *own])
@@ -100,6 +101,15 @@ class ShardedMemory:
         # The head's gradient waits for the root's reduction. Where a layer starts, the one before is being reduced.
         waiting = 0.0 if self._adds_up_unsharded else max(map(_computed, root), default=0.0)
         return gathered + waiting + self._reducing(own, made=moment.at == "end")
+
+    def _adding_tied_gradients(self) -> float:
+        """Return a gathered tied table, the two parts of its gradient and their sum, and the layer being reduced."""
+        job = self.job
+        if not job.workload.blocks[-1].tied_bytes or job.config.pp > 1 or self._adds_up_unsharded:
+            return 0.0
+        parts = 3 * max(map(_computed, self._root), default=0.0)
+        gathered = sum(unit.bytes for unit in self._root)
+        return gathered + parts + self._reduced(self._layers[0]) - self._new_shards(self._root)
 
     def _gathered(self, moment: Moment, at_work: list[Unit]) -> float:
         config = self.job.config
@@ -119,8 +129,11 @@ class ShardedMemory:
         new = sum(map(_computed, units)) if made else 0.0
         if self._adds_up_unsharded:
             return new
-        shards = self.share * sum(unit.gradient_bytes for unit in units) * (made and self.job.config.accumulation == 1)
-        return new + sum(map(self._reduced, units)) - shards
+        return new + sum(map(self._reduced, units)) - (self._new_shards(units) if made else 0.0)
+
+    def _new_shards(self, units: list[Unit]) -> float:
+        """Return the shards that reducing these units will allocate. With accumulation they are there already."""
+        return self.share * sum(unit.gradient_bytes for unit in units) if self.job.config.accumulation == 1 else 0.0
 
     def _most_in_flight(self) -> float:
         """Return a bound, where it is not known which units meet."""
