@@ -20,7 +20,7 @@ def main() -> None:
         fine = f"{kind.errors(depth=FINE_CHUNKS).max():.1%}" if "tree" in name else ""
         close = f"{(errors <= 0.05).sum()} of {len(errors)}"
         rows.append([name, f"{np.median(errors):.1%}", f"{errors.max():.1%}", close, fine])
-    show_table("performance.md", "agreement", rows, write="--write" in sys.argv)
+    show_table("agreement", rows, write="--write" in sys.argv)
 
 
 if __name__ == "__main__":

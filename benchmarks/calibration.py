@@ -76,7 +76,7 @@ def main():
         table.append([f"{cluster} ({min(nodes)} to {max(nodes)})", *map(cell, columns)])
     shares = [f"{sum(inside for _, inside in rows) / len(rows):.0%}" for rows in everything]
     table.append(["Rows inside the 80% interval", *shares])
-    show_table("calibration.md", "accuracy", table, write="--write" in sys.argv)
+    show_table("calibration", table, write="--write" in sys.argv)
 
 
 if __name__ == "__main__":

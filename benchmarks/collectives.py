@@ -2,7 +2,7 @@
 
     python -m benchmarks.collectives [--sizes]   the errors with the shipped figures
     python -m benchmarks.collectives fit         fit those of collectives/nccl.py, also with each cluster left out
-    python -m benchmarks.collectives --write     do both, and put the errors in docs/model.md
+    python -m benchmarks.collectives --write     do both, and put the errors in benchmarks/README.md
 
 Reads $TRAINCAST_DATA (default ../shared/data). Only messages of 1 MiB and up count. An error is the median over a
 cluster's messages, and a table's figure is the median over its clusters. --sizes prints every message's error.
@@ -202,7 +202,7 @@ def main() -> None:
             for title, (error, bias, inside) in scores.items()
         ]
         header = ["Runs", "Error", "Left out", "Bias", "Inside the 80% interval"]
-        show_table("model.md", "collectives", [header, *rows], write=True)
+        show_table("collectives", [header, *rows], write=True)
 
 
 if __name__ == "__main__":

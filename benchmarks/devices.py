@@ -1,7 +1,7 @@
 """How well a step is moved to another GPU, batch or image size, against published measurements.
 
     python -m benchmarks.devices            prints each error beside its target; exits 1 if one is missed
-    python -m benchmarks.devices --write    also rewrites the table in docs/devices.md
+    python -m benchmarks.devices --write    also rewrites the table in benchmarks/README.md
     python -m benchmarks.devices --refit    first remakes the learned factors and the pins that traincast ships
 
 Reads $TRAINCAST_DATA/devices. Every prediction is made by `retarget` or `interpolate`, as a user's is.
@@ -262,7 +262,7 @@ def errors_of(ratios):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--refit", action="store_true", help="remake the shipped factors and pins first")
-    parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/devices.md and workloads.md")
+    parser.add_argument("--write", action="store_true", help="rewrite the tables in benchmarks/README.md")
     data = PUBLIC_DATA
     asked = parser.parse_args()
     if not (data / "devices").is_dir():
@@ -299,10 +299,10 @@ def main():
         case = name.replace("  without", "The same without")
         rows.append([case, f"{len(errors):,}", f"{errors.mean():.1%}", f"{np.median(errors):.1%}"])
     if asked.write:
-        write_table("devices.md", "moves", rows)
+        write_table("moves", rows)
     print("Gap to published layer profiles, in when gradients are ready, as a share of backward:")
     gaps = [f"{backward_spread_gap(data, model):.1%}" for model in FOUR_CNNS]
-    show_table("workloads.md", "gaps", [FOUR_CNNS, gaps], asked.write)
+    show_table("gaps", [FOUR_CNNS, gaps], asked.write)
     sys.exit(int(missed))
 
 

@@ -1,7 +1,7 @@
 """Fit the matmul and attention models to measured kernels, and score them on shapes and GPUs left out of the fit.
 
 python -m benchmarks.kernels            print the errors
-python -m benchmarks.kernels --write    also write the coefficients that traincast ships, and docs/devices.md's table
+python -m benchmarks.kernels --write    also write the coefficients that traincast ships, and the table of errors
 """
 
 import argparse
@@ -183,7 +183,7 @@ def main() -> None:
     alone = matmul.groupby("family").gpu.unique()
     rows += [_row(f"Its whole family: `{gpus[0]}`", table[table.gpu == gpus[0]]) for gpus in alone if len(gpus) == 1]
     print()
-    show_table("devices.md", "kernels", rows, write)
+    show_table("kernels", rows, write)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def main():
             missed |= cpu_s > target * ring_s
             print("MISS" if cpu_s > target * ring_s else "ok  ", *rows[-1], sep="  ", flush=True)
     if "--write" in sys.argv:
-        write_table("performance.md", "plan", [["Command", "CPU", "Memory", "Times SimGrid's ring", "Target"], *rows])
+        write_table("plan", [["Command", "CPU", "Memory", "Times SimGrid's ring", "Target"], *rows])
     return int(missed)
 
 

@@ -217,13 +217,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=["fit", "leave-out"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="put the left-out errors in docs/accuracy.md")
+    parser.add_argument("--write", action="store_true", help="put the left-out errors in benchmarks/README.md")
     options, rows = parser.parse_args(), read_table(PUBLISHED).rows
     if options.task == "fit":
         fit(rows, options.rounds)
     else:
         for name, table in tables_of(leave_out(rows)).items():
-            show_table("accuracy.md", name, table, options.write)
+            show_table(name, table, options.write)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Where the benchmarks and tests find the public measurements that docs/data.md lists."""
+"""Where the benchmarks and tests find the public measurements that benchmarks/data.md lists."""
 
 import os
 from pathlib import Path

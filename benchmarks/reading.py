@@ -74,7 +74,7 @@ def main() -> int:
     parser.add_argument("--hta-python", help="an interpreter that has HolisticTraceAnalysis; leave out to skip it")
     parser.add_argument("--data", type=Path, default=PUBLIC_DATA, help="the folder of real data")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="put the results in docs/traces.md")
+    parser.add_argument("--write", action="store_true", help="put the results in benchmarks/README.md")
     options = parser.parse_args()
     paths = [options.data.resolve() / f"traces/kineto/{name}.json.gz" for name in FILES]
     met, rows = [], [["File", "Time", "For comparison"]]
@@ -93,7 +93,7 @@ def main() -> int:
             rates.append(seconds / large.stat().st_size)
     growth = f"{rates[1] / rates[0]:.2f} times the time a byte of 0.1 GB"
     rows.append(["1 GB, by repeating a trace", f"{seconds:.1f} s, with a peak of {peak / 2**30:.2f} GiB", growth])
-    show_table("traces.md", "reading", rows, options.write)
+    show_table("reading", rows, options.write)
     return 0 if all(met) and peak < PEAK_BYTES and rates[1] / rates[0] < LINEAR else 1
 
 

@@ -62,7 +62,7 @@ def main() -> None:
         if step_ms:
             error = replayed_step(recordings(read_trace(path))) * 1e3 / step_ms - 1
             rows.append([f"`{path.name.partition('.')[0]}`", f"{step_ms:,.1f} ms", f"{error:+z.1%}"])
-    show_table("traces.md", "replay", rows, write="--write" in sys.argv)
+    show_table("replay", rows, write="--write" in sys.argv)
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def main():
                 rows.append([name, *cells[:-1], f"{median(whole) / predict_s:.2f}", cells[-1]])
         finally:
             process.terminate()
-    show_table("serve.md", "serve", rows, "--write" in sys.argv)
+    show_table("serve", rows, "--write" in sys.argv)
     return 0 if max(medians) < LIMIT_S else 1
 
 

@@ -1,4 +1,4 @@
-"""The shared-cluster study's figures in docs/shared-clusters.md. Exits 1 if the speed target is missed.
+"""The shared-cluster study's figures in benchmarks/README.md. Exits 1 if the speed target is missed.
 
     python -m benchmarks.shared_cluster [speed|gain|fit|starts ...] [--write]
 
@@ -25,7 +25,6 @@ from traincast.studies.shared_cluster.curves import read_curve
 from traincast.studies.shared_cluster.interference import run_interference
 from traincast.studies.shared_cluster.policies import POLICIES
 
-PAGE = "shared-clusters.md"
 LOGS = {path.stem: path for path in sorted((shipped_folder("experiments") / "curves").glob("*.csv"))}
 NETWORKS = {
     "Non-blocking": {},
@@ -87,7 +86,7 @@ def speed() -> bool:
         row("Non-blocking", "All four with their ranges: twelve schedules", timed("All four", month({}))),
         row("Congested: 8:1, one 50 Gbit/s NIC a node", "`equal-share`", congested_s),
     ]
-    show_table(PAGE, "speed", rows, write="--write" in sys.argv)
+    show_table("schedules", rows, write="--write" in sys.argv)
     return max(map(max, single.values())) < ring_s
 
 
@@ -105,7 +104,7 @@ def gain() -> bool:
     for interval in ("45 min", "90 min", "180 min"):
         spans = np.quantile([changes(seed=seed, mean_interval=interval) for seed in range(20)], [0.5, 0, 1], axis=0).T
         rows.append([f"Every {interval}", *("{:+z.0%} ({:+z.0%} to {:+z.0%})".format(*span) for span in spans)])
-    show_table(PAGE, "gain", rows, write="--write" in sys.argv)
+    show_table("gain", rows, write="--write" in sys.argv)
     return True
 
 

@@ -196,8 +196,8 @@ def main():
         row = [name, time_text(seconds), f"{times[0]:.1f}", f"{size / 2**20:.0f} MiB", f"{times[1]:.1f}"]
         report(growth, row, times.max() <= GROWTH)
     if "--write" in sys.argv:
-        write_table("performance.md", "speed", speed)
-        write_table("performance.md", "growth", growth)
+        write_table("speed", speed)
+        write_table("growth", growth)
     return 0 if all(met) else 1
 
 

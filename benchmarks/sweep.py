@@ -54,7 +54,7 @@ def main() -> int:
         rows = [
             [name, f"{seconds:.0f} s", f"{seconds / ring_s:.1f}"] for name, seconds in (("One", one_s), ("Two", two_s))
         ]
-        write_table("performance.md", "sweep", [["Workers", "Wall time", "Times SimGrid's ring"], *rows])
+        write_table("sweep", [["Workers", "Wall time", "Times SimGrid's ring"], *rows])
     return int(not (same and two_s < MOST_RINGS * ring_s and one_s / two_s >= LEAST_SPEED_UP))
 
 

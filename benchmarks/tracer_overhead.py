@@ -123,7 +123,7 @@ def main() -> int:
     for name, target, ratios in zip(names, targets, zip(*rounds, strict=True), strict=True):
         missed |= abs(median(ratios) - 1) > target
         rows.append([name, f"{median(ratios) - 1:+.1%}", f"{stdev(ratios):.1%}"])
-    show_table("tracing.md", "overhead", rows, write="--write" in sys.argv)
+    show_table("overhead", rows, write="--write" in sys.argv)
     return int(missed)
 
 

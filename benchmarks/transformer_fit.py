@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-from benchmarks.doc_tables import show_table
+from benchmarks.doc_tables import README, show_table
 from scipy.optimize import least_squares
 
 from traincast.engine.scale_factors import ScaleFactors
@@ -212,10 +212,10 @@ def leave_out(runs, kinds, write):
     for kind, own in held.groupby("kind"):
         table = by_source(own)
         table = pd.concat([table, table.agg(["median", "mean"]).set_axis(["**Median source**", "**Mean**"])])
-        show_table("accuracy.md", KINDS[kind], cells(table, "Source", 1), write)
+        show_table(KINDS[kind], cells(table, "Source", 1), write)
     types = pd.DataFrame({name: by_source(own).mean() for name, own in held.groupby("type", sort=False)}).T
     rows = cells(types.drop(columns=["Inside", "Loss by our choice"]), "Your language model", 0)
-    show_table("../README.md", "language-models", rows, write and len(kinds) == len(KINDS))
+    show_table("language-models", rows, write and len(kinds) == len(KINDS), README)
 
 
 def main():

@@ -1,7 +1,7 @@
 # Megatron-LM's weak scaling on Selene, from 1.7 billion parameters on 32 A100s to a trillion on 3,072, beside what was
 # measured. The table (images/cases_april2021.png) and its layouts (sc21/run_table_1.sh) are from
 # NVIDIA/Megatron-LM@38879f8b3f0e. The measurements change no prediction here, but they are among the published runs
-# that the frameworks' defaults were fitted to; docs/accuracy.md has the errors with each source left out.
+# that the frameworks' defaults were fitted to; benchmarks/README.md has the errors with each source left out.
 title: Megatron-LM's weak scaling, predicted and measured
 topology: dgx-a100
 device: a100-80gb

@@ -3,7 +3,7 @@
 # Prices: US dollars an hour, on demand in us-east-1, on 2026-02-09 (aws/karpenter-provider-aws@265ee0ba5b8e).
 # Network: the baseline rates in aws/karpenter-provider-aws@9c68c87f33f8 (zz_generated.bandwidth.go). The advertised
 # "up to" rates typically last 5 to 60 minutes (AWS, "Amazon EC2 instance network bandwidth"), and training takes hours.
-# Retirements: docs/topologies.md.
+# Retirements: docs/clusters.md.
 study: plan
 title: Renting for ResNet50
 workloads: resnet50

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.public_data import PUBLIC_DATA
 from hypothesis import settings
 
-NO_DATA = "needs the public measurements: set TRAINCAST_DATA (docs/data.md lists them)"
+NO_DATA = "needs the public measurements: set TRAINCAST_DATA (benchmarks/data.md lists them)"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

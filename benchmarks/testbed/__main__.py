@@ -24,7 +24,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-o", "--output", type=Path, default=network.ROOT / "out/testbed", help="what it holds is kept")
     scope = parser.add_mutually_exclusive_group()
-    scope.add_argument("--write", action="store_true", help="put the results in docs/testbed.md and beside this file")
+    scope.add_argument(
+        "--write", action="store_true", help="put the results in benchmarks/README.md and beside this file"
+    )
     scope.add_argument("--only", default="", metavar="REGEX", help="the cases whose names match")
     parser.add_argument("--runs", type=int, default=2, help="of each case; 0 only predicts what was measured before")
     parser.add_argument("--list", action="store_true", help="print the cases' names")
@@ -53,7 +55,7 @@ def main() -> int:
     table.to_csv(store.folder / "results.csv", index=False)
     if options.write:
         table.to_csv(Path(__file__).with_name("results.csv"), index=False)
-        write_table("testbed.md", "results", manual_table(table, cases))
+        write_table("testbed", manual_table(table, cases))
     scores = summary(table)
     print(table.drop(columns=["job", "kind"]).to_string(index=False), scores.round(2).to_string(), sep="\n\n")
     return 0 if scores["met"].all() else 1

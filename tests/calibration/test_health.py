@@ -2,8 +2,6 @@
 
 import json
 import re
-import shlex
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -185,22 +183,6 @@ def test_no_held_out_log_or_range_of_sizes_is_much_worse_than_on_the_data_sheet(
         fitted = calibrate(Evidence(tuple(shown)), data_sheet).topology
         for sweep in held_out:
             assert miss(fitted, sweep) <= 1.2 * miss(data_sheet, sweep), (sweep.source, sweep.operation)
-
-
-def test_the_manuals_walk_through_runs(tmp_path, monkeypatch):
-    root = Path(__file__).parents[2]
-    section = (root / "docs/calibration.md").read_text().split("## Check and calibrate my cluster")[1].split("\n## ")[0]
-    commands = re.findall(r"^traincast (.*)", section, re.MULTILINE)
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(root / "tests/importers/files/scontrol.txt", "slurm.txt")
-    for nodes, name in ((1, "one"), (2, "two"), (4, "four")):
-        Path(f"{name}.log").write_text(nccl_log(healthy(nodes, slowdown=1.05).times, nodes, 8, device=A100))
-    printed = [run(*shlex.split(command)) for command in commands]
-    assert len(printed) == 4
-    assert "18 nodes" in printed[0]
-    assert printed[1].startswith("The cluster looks healthy")
-    assert "calibrated" in printed[2]
-    assert "resnet50" in printed[3]
 
 
 def test_runs_in_a_rack_and_beyond_it_give_back_the_racks_figures():

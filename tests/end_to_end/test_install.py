@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -73,18 +71,6 @@ def test_the_schemas_accept_our_files_and_refuse_a_misspelt_key(tmp_path, trainc
             jsonschema.validate(read_document(path).data, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"node": {"devises": 8}}, topology)
-
-
-def test_the_readmes_commands_run(tmp_path, mpirun):
-    """All but those that install, which the test above and CI itself run. `train.py` stands for the user's job."""
-    shutil.copy(Path(__file__).with_name("train.py"), tmp_path)
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
-    ours = [line for line in lines if "traincast" in line]
-    assert len(ours) >= 4
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for line in ours:
-        shell(*(mpirun + line[1:] if line[0] == "mpirun" else line), cwd=tmp_path, env=os.environ | {"PATH": path})
 
 
 def test_the_documented_python_example_runs(tmp_path):

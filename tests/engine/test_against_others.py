@@ -16,7 +16,7 @@ from traincast.network.traffic import Flow, PointToPoint
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 CLOSE = 0.05
-# The worst error, and how many results are off by more than CLOSE. docs/performance.md gives the causes.
+# The worst error, and how many results are off by more than CLOSE. benchmarks/README.md gives the causes.
 KNOWN_MISSES = {
     "tree": (0.08, 2),
     "halving-doubling": (0.08, 2),

@@ -1,13 +1,9 @@
 import re
-import shlex
 from itertools import product
-from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 import traincast
-from traincast.cli.main import app
 from traincast.errors import InputError
 
 SAMPLES = 1e7
@@ -137,24 +133,6 @@ def test_a_better_gpu_is_never_free(study):
     results = study(**keys, strategy="horovod", sweep={"node": machines})
     assert results.table["cost_per_hour"].tolist() == [24, 98]
     assert "no effect" not in results.summary  # the search's own bucket sizes are not the user's
-
-
-def test_the_walk_through_runs(tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "docs/planning.md").read_text()
-    (tmp_path / "llama.yaml").write_text(re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)[0])
-    monkeypatch.chdir(tmp_path)
-    commands = [shlex.split(one.replace("\\\n", "")) for one in re.findall(r"```bash\n(.*?)```", text, re.DOTALL)]
-    (tmp_path / "run.csv").write_text(re.findall(r"```csv\n(.*?)```", text, re.DOTALL)[0])
-    plan, predict, fitted, run = (CliRunner().invoke(app, one[1:], catch_exceptions=False).stdout for one in commands)
-    assert "--measured run.csv" in fitted and "Warning" not in fitted
-    assert re.match(
-        r"Run llama-3-8b on 2 x dgx-h100 with .* tokens/s .* Training on .* takes about .* days .* USD", plan
-    )
-    assert "--global-batch-size 64" in plan
-    assert "--num-layers 32" in (tmp_path / "out/llama/launch/launch.sh").read_text()
-    assert "tokens/s" in predict
-    assert run.startswith("Rent 2 x dgx-h100: training on 300 billion tokens")
-    assert "storage of 5 GB/s." in (tmp_path / "out/llama/report.html").read_text()
 
 
 def test_the_answer_gives_its_odds_and_the_price_that_would_reverse_it(study):

@@ -78,7 +78,7 @@ def test_gpus_of_equal_figures_are_equally_fast_whatever_their_names(precision):
 
 @pytest.mark.parametrize(("name", "precision"), [("resnet50", "fp16"), ("vgg16", "fp32"), ("alexnet", "fp16")])
 def test_a_better_gpu_is_not_slower_unless_it_is_of_a_kind_that_was_measured_to_be(name, precision):
-    """Cards before Volta, Turing's and the Radeon follow their own published runs, as docs/devices.md says."""
+    """Cards before Volta, Turing's and the Radeon follow their own published runs, as benchmarks/README.md says."""
     own_runs = ("kepler", "maxwell", "pascal", "turing", "vega")
     seconds = {gpu: load_workload(name, device=gpu, precision=precision).compute_s for gpu in catalogue().values()}
     slower = sorted(

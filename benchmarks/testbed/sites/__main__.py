@@ -32,7 +32,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-o", "--output", type=Path, default=network.ROOT / "out/testbed-sites")
     parser.add_argument("--predict-only", action="store_true", help="stop before the runs")
-    parser.add_argument("--write", action="store_true", help="put the results in docs/testbed.md")
+    parser.add_argument("--write", action="store_true", help="put the results in benchmarks/README.md")
     options = parser.parse_args()
     store = prepared(parser, options.output)
     store.pace(MODEL).write_text(json.dumps(PACE))
@@ -59,7 +59,7 @@ def main() -> int:
             for row in table.itertuples()
         ]
         summary = ["Median; worst", "", "", f"{errors.median():.1f}%; {errors.max():.1f}%"]
-        write_table("testbed.md", "sites", [["Case", "Predicted", "Measured", "Error"], *rows, summary])
+        write_table("sites", [["Case", "Predicted", "Measured", "Error"], *rows, summary])
     return 0 if errors.median() <= MEDIAN_TARGET and errors.max() <= WORST_TARGET else 1
 
 

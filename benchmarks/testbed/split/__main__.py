@@ -24,7 +24,7 @@ MEDIAN_TARGET, WORST_TARGET = 3, 8  # percent
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-o", "--output", type=Path, default=network.ROOT / "out/testbed-split")
-    parser.add_argument("--write", action="store_true", help="put the results in docs/testbed.md")
+    parser.add_argument("--write", action="store_true", help="put the results in benchmarks/README.md")
     options = parser.parse_args()
     store = prepared(parser, options.output)
     steps = {}
@@ -49,7 +49,7 @@ def main() -> int:
             [name, f"{ours:.2f} s", f"{real:.2f} s", f"{error:+.1f}%"] for name, (ours, real, error) in table.iterrows()
         ]
         summary = ["Median; worst", "", "", f"{errors.median():.1f}%; {errors.max():.1f}%"]
-        write_table("testbed.md", "split", [["Case", "Predicted", "Measured", "Error"], *rows, summary])
+        write_table("split", [["Case", "Predicted", "Measured", "Error"], *rows, summary])
     return 0 if errors.median() <= MEDIAN_TARGET and errors.max() <= WORST_TARGET else 1
 
 

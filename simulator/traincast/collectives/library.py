@@ -20,7 +20,7 @@ GLOO_PIECE_BYTES = 1 * MIB  # the largest that a ring sends at a time (allreduce
 # Bytes/s of a copy between a device and pageable host memory: about half of PCIe 3's. Assumed.
 STAGING_BANDWIDTH = 6e9
 # Bytes/s that one MPI rank sends, receives and adds. With the copies, this is between the OSU all-reduces of CUDA
-# buffers on ABCI (1.5 to 1.8 GB/s) and Horovod over MPI on Azure (about 1.1); docs/model.md cites both.
+# buffers on ABCI (1.5 to 1.8 GB/s) and Horovod over MPI on Azure (about 1.1); benchmarks/README.md cites both.
 MPI_RANK_BANDWIDTH = 1.4e9
 MPI_LAUNCH_S = 20e-6  # the two copies of a small message, from the same OSU logs
 

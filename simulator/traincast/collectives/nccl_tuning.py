@@ -2,7 +2,7 @@
 
 The figures are those of NCCL 2.30 (src/graph/tuning.cc and search.cc). Like NCCL, the estimate knows the inside of a
 node and the NICs' line rate, and nothing of the fabric or of a link's efficiency. It treats an NVLink domain as one
-node. docs/model.md lists where it departs from the source.
+node. benchmarks/README.md lists where it departs from the source.
 """
 
 import math

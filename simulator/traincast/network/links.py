@@ -26,7 +26,7 @@ LATENCY_S: dict[Transport, float] = {"tcp": 25e-6, "rdma": 1.5e-6}
 SWITCH_S: dict[Transport, float] = {"tcp": 1e-6, "rdma": 0.3e-6}
 # Bytes/s that one thread of NCCL sends over TCP, and receives at the same time, by the NIC's line rate: faster NICs
 # come with faster hosts, larger frames and more offloads. Published hosts reach 0.5 to 1.7 GB/s on up to 50 Gbit/s,
-# mostly in clouds, and 2.3 to 4.5 GB/s on 100 Gbit/s and more (docs/model.md).
+# mostly in clouds, and 2.3 to 4.5 GB/s on 100 Gbit/s and more (benchmarks/README.md).
 THREAD_BANDWIDTH = ((50e9 / 8, 1.45e9), (100e9 / 8, 3.6e9))
 
 

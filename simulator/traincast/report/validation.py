@@ -19,8 +19,8 @@ _HOW_SCORED = (
     "column is the error of assuming that each GPU stays as fast as in the largest job shown."
 )
 _LIMITS = (
-    "The priors were fitted to these same runs, so expect larger errors on other clusters. docs/accuracy.md gives the "
-    "errors with each source left out of that fit.",
+    "The priors were fitted to these same runs, so expect larger errors on other clusters. benchmarks/README.md gives "
+    "the errors with each source left out of that fit.",
     "Repeats of one set-up differ by about 5%, and some series by far more. No point was dropped.",
     "Most large misses promise too much: a cluster can be far slower than its links suggest, but not far faster.",
     "The data-parallel runs end at 256 GPUs, the transformers at 6,144. Beyond that there is only the model.",

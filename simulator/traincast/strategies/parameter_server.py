@@ -44,7 +44,7 @@ _REMOTE_CALLS = (
     "Parameter servers over TCP are taken to use remote procedure calls, as TensorFlow's do, which reach only "
     "a part of the hosts' TCP rate. The strategy byteps does not."
 )
-_UNEVEN_TCP = (  # docs/testbed.md has the measurements
+_UNEVEN_TCP = (  # benchmarks/README.md has the measurements
     "Workers are taken to share a server's link evenly. TCP may not, unless the servers limit how far one worker "
     "pushes ahead of the others; a step can then take a fifth longer, and more on busy hosts."
 )

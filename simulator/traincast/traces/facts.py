@@ -1,4 +1,4 @@
-"""What our tracer records beside each rank's profile, because the profiler lacks it (docs/tracing.md)."""
+"""What our tracer records beside each rank's profile, because the profiler lacks it (docs/reference/formats.md)."""
 
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,7 +1,7 @@
 """How far the model's expected values may be off before a job is measured.
 
 `python -m benchmarks.priors fit` fits them to the published runs of `traincast validate`, with each source
-counted once. docs/accuracy.md has the method and the errors.
+counted once. benchmarks/README.md has the method and the errors.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,7 @@
 """Recursive halving, then doubling: partners 1, 2, 4, ... ranks apart swap a half, a quarter, an eighth, ...
 
 Ranks beyond a power of two first hand their data to a partner, and get the result back at the end. All pairs
-finish a round before any starts the next; docs/performance.md gives the error of that.
+finish a round before any starts the next; benchmarks/README.md gives the error of that.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""The file that `traincast trace --fake` writes (docs/fake.md)."""
+"""The file that `traincast trace --fake` writes (docs/reference/formats.md)."""
 
 from collections import Counter
 from itertools import pairwise
