@@ -151,3 +151,13 @@ def test_lora_on_a_geforce_card_is_as_fast_as_torchtune_published():
     """pytorch/torchtune@bd2a0fc7c314, README.md: 3,083 tokens/s."""
     job = {"lora_rank": 8, "batch": 2, "sequence": 2048, "compiled": True, "recompute": "full", "devices_per_node": 1}
     assert 2 * 2048 / step_s("llama-3-8b", "rtx-4090-server", **job) == pytest.approx(3083, rel=0.2)
+
+
+def test_a_real_routers_imbalance_averages_out_over_the_layers_that_a_gpu_holds():
+    """A stated imbalance holds in every layer; a router's busiest GPU differs from layer to layer."""
+    job = {"nodes": 4, "ep": 32, "batch": 1, "sequence": 4096}
+    even, real, doubled = (
+        memory_of(case_of("qwen-3-30b-a3b", **job, **routing).job()).activations
+        for routing in ({"routing": "balanced"}, {"routing": "real"}, {"expert_imbalance": 2})
+    )
+    assert even < real < (even + doubled) / 2

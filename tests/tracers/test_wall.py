@@ -114,7 +114,7 @@ def test_it_works_under_launchers(tmp_path, work, mpirun, launcher):
 
 @needs_root
 def test_an_ordinary_user_writes_below_folders_of_others_and_on_mounts_inside_their_own():
-    with tempfile.TemporaryDirectory() as top:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as top:
         Path(top).chmod(0o755)
         shutil.copytree(Path(sys.modules["traincast_tracers"].__file__).parent, Path(top, "traincast_tracers"))
         own = Path(top, "project/me")

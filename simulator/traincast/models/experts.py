@@ -18,6 +18,7 @@ from traincast.models.modules import Modules
 from traincast.models.tape import FP32, Compute, Item, Send, Tape
 
 TOKEN_MULTIPLE = 16  # each expert's tokens are padded to suit the tensor cores
+STAGE_LAYERS = 8  # on a pipeline stage, as in NVIDIA's recipes for expert models; assumed for any pipeline
 ROUTING_PASSES = 16  # over the scores: softmax, top-k, the balancing loss, and sorting the choices
 # Small kernels for each expert in transformers' loop, which picks its tokens, weighs them and adds them back.
 LOOP_KERNELS = (9, 14)  # in forward, and in backward
@@ -38,6 +39,7 @@ def mixture(modules: Modules, tape: Tape, name: str, experts: Experts) -> None:
     outward, back, overlapped = _dispatch(modules, name, experts, received)
     width, tokens = experts.ffn // ways, -(-received // (held * TOKEN_MULTIPLE)) * TOKEN_MULTIPLE
     tape.add(outward, back)
+    saved_before, casts_before = tape.saved_bytes, tape.cast_bytes
     if not config.grouped_experts:
         tape.add(*_loop(modules, name, held, own * hidden * modules.size))
     _products(modules, tape, f"{name}.experts.up", held, tokens, hidden, width * (2 if experts.gated else 1))
@@ -47,6 +49,11 @@ def mixture(modules: Modules, tape: Tape, name: str, experts: Experts) -> None:
     if modules.framework.uses_transformers:  # it weighs, and so saves, the experts' outputs
         tape.saved_bytes += received * hidden * (FP32 if config.grouped_experts else modules.size)
         tape.working_bytes += own * hidden * (FP32 + modules.size)  # the gradient of their sum
+    # Only the layer at work has the fullest load; the saved ones of a GPU are busy and idle by turns.
+    routed = tape.saved_bytes - saved_before - (tape.cast_bytes - casts_before)
+    excess = routed * (1 - _lasting_imbalance(modules, experts) / imbalance(experts, config))
+    tape.saved_bytes -= excess
+    tape.working_bytes += excess
     if experts.shared_ffn:
         modules.mlp(tape, f"{name}.shared", Mlp(experts.shared_ffn, experts.gated))
     if overlapped:
@@ -66,6 +73,14 @@ def imbalance(experts: Experts, config: JobConfig) -> float:
     spread = FITTED["experts/skew"] * sqrt((experts.count / experts.top_k - 1) * config.ep / experts.count)
     largest = NormalDist().inv_cdf((config.ep - 0.375) / (config.ep + 0.25))  # of so many draws, after Blom
     return min(1 + spread * largest, config.ep, experts.count / experts.top_k)
+
+
+def _lasting_imbalance(modules: Modules, experts: Experts) -> float:
+    """Return the busiest GPU's load over all the layers that it holds. Each layer's router has its own favourites."""
+    config, layers = modules.config, len(modules.model.layers)
+    if "expert_imbalance" in config.stated:
+        return imbalance(experts, config)
+    return 1 + (imbalance(experts, config) - 1) / sqrt(layers if config.pp == 1 else min(layers, STAGE_LAYERS))
 
 
 def grouped_slowdown(tokens: int, *, real_routing: bool) -> float:

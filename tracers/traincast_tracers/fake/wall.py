@@ -103,7 +103,7 @@ def _overlay(folder: Path) -> Arguments:
 
 
 def _read_only(path: Path) -> Arguments:
-    return ["--ro-bind", str(path), str(path)]
+    return ["--ro-bind-try", str(path), str(path)]  # another process may have removed it since it was listed
 
 
 def _usable(layer: Arguments, bare: Arguments) -> Arguments:
