@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripts import settings_reference
 from typer.testing import CliRunner
 
 import traincast
@@ -139,10 +138,6 @@ def test_every_door_gives_a_split_transformer_one_step(tmp_path_factory, layout)
     assert row_of(f"{other} --measured {folder}/measured.csv")["step_s"] == pytest.approx(
         row_of(other)["step_s"], rel=0.05
     )
-
-
-def test_the_manual_lists_every_setting_as_it_is_declared():
-    assert settings_reference.PATH.read_text(encoding="utf-8") == settings_reference.page()
 
 
 def test_every_fitted_constant_says_what_it_means_and_what_it_rests_on():

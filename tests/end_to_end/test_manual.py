@@ -69,6 +69,13 @@ def test_every_table_of_the_evidence_has_rows_and_one_place():
     assert [name for name, table in tables if len(table.splitlines()) < 3] == []
 
 
+def test_the_benchmarks_write_the_tables_that_the_pages_hold():
+    code = "".join(one.read_text("utf-8") for one in EVIDENCE.parent.rglob("*.py"))
+    held = set(re.findall(r"<!-- ([\w-]+) -->", prose(EVIDENCE) + prose(README)))
+    assert set(re.findall(r'(?:show|write)_table\("([\w-]+)"', code)) <= held
+    assert [name for name in held if f'"{name}"' not in code] == []
+
+
 @pytest.mark.parametrize(
     ("headline", "row"),
     [("One GPU", "One GPU"), ("One node", "One node"), ("Two nodes", "Up to two nodes")],
