@@ -61,7 +61,7 @@ def test_a_checkpointed_layer_keeps_its_input_and_the_head_its_logits(folder):
 
 def test_a_plan_from_a_recording_gives_the_time_for_some_tokens(folder, traincast):
     flags = ["-t", "dgx-h100", "--nodes", 1, "--global-batch", 8, "--tokens", "1e9"]
-    assert "Training takes" in traincast("plan", folder / "full-llama", *flags).stdout
+    assert "tokens takes about" in traincast("plan", folder / "full-llama", *flags).stdout
 
 
 def test_trls_supervised_fine_tuning_is_recorded_with_its_defaults(folder):
