@@ -29,7 +29,7 @@ def test_a_wheel_and_a_git_url_each_run_without_torch(tmp_path):
     shell(pip, "wheel", "--no-deps", "-w", tmp_path, ROOT)
     for number, source in enumerate([*tmp_path.glob("traincast-*.whl"), f"git+{ROOT.as_uri()}"]):
         shell(pip, "install", "--no-compile", *["--force-reinstall", "--no-deps"] * number, source)
-        assert "vgg16: Keeps 80% efficiency" in shell(command, "run", "four-cnns", "-o", str(number), cwd=tmp_path)
+        assert "and vgg16 need infiniband" in shell(command, "run", "four-cnns", "-o", str(number), cwd=tmp_path)
         assert (tmp_path / f"{number}/report.html").exists()
     done = subprocess.run(
         [command, "trace", "--model", "resnet50", "-o", "t"], capture_output=True, text=True, cwd=tmp_path
