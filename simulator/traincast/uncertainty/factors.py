@@ -209,6 +209,12 @@ def residuals_of(job: Job, priors: Priors, run: str, lost_share: float) -> dict[
     )
 
 
+def widening_after_runs(job: Job, measured: Iterable[str]) -> float:
+    """Return the factor on the interval of a language model whose trainer was timed in another layout or size."""
+    is_trainers = _is_counted(job) and (_framework_known(job) or not job.config.trainer.general)
+    return FITTED["widening/after-runs"] if is_trainers and parts_of(job)["compute"] in measured else 1.0
+
+
 def untried_network(job: Job, measured: Iterable[str], lost_share: float) -> LatentFactor | None:
     """Return the residual of the step on a network that no run and no benchmark has crossed."""
     links = parts_of(job).get("network")

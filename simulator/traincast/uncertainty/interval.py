@@ -12,7 +12,7 @@ from traincast.engine.simulate import simulate
 from traincast.network.traffic import Floats
 from traincast.strategies.build import build_program
 from traincast.strategies.job import Job
-from traincast.uncertainty.factors import LatentFactor, logarithms, untried_network
+from traincast.uncertainty.factors import LatentFactor, logarithms, untried_network, widening_after_runs
 from traincast.uncertainty.posterior import Uncertainty, normal_draws, prior
 from traincast.uncertainty.priors import DEVIATIONS, REPEAT_SPREAD
 from traincast.uncertainty.response import Response
@@ -60,6 +60,9 @@ def _draws(program: Program, uncertainty: Uncertainty, step_s: float) -> Floats:
     if untried := untried_network(uncertainty.job, posterior.measured, lost_share):
         unexplained += logarithms([untried], normal_draws(untried.key)[:, None])[:, 0]
     steps = response.step_s(uncertainty.draws) * np.exp(unexplained + REPEAT_SPREAD * normal_draws("repeat"))
+    times = widening_after_runs(uncertainty.job, posterior.measured)
+    if times != 1 and response.run_key not in posterior.lost_shares:  # a measured run itself is known
+        steps = step_s * (steps / step_s) ** times
     # No draw sends faster than the line rate, unless that rate or the model's size is itself a guess.
     return steps if uncertainty.job.guessed else np.maximum(steps, min(step_s, response.floor_s))
 
