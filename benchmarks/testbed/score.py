@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import pandas as pd
+from benchmarks.doc_tables import write_table
 from benchmarks.testbed.cases import Case
 from benchmarks.testbed.predict import predicted
 from benchmarks.testbed.store import Store
 
 # The most that the median and the worst error may be, in percent.
 TARGETS = {"paced": (2, 5), "real": (5, 10), "paced, two jobs": (10, 10)}
+MEDIAN_TARGET, WORST_TARGET = 3, 8  # percent, for split models and for sites
 NOTABLE_COMMUNICATION = 20  # percent of a step
 
 
@@ -72,6 +74,22 @@ def manual_table(table: pd.DataFrame, cases: Sequence[Case]) -> list[list[object
         figures = error.median(), error.max(), spread.median(), spread.max()
         lines.append([name, len(rows), *(f"{percent:.1f}%" for percent in figures)])
     return lines
+
+
+def report_steps(name: str, steps: pd.DataFrame, store: Store, *, write: bool) -> bool:
+    """Print and save the error of each case's `predicted_s` against its `measured_s`. Tell whether targets are met."""
+    table = steps.assign(error_percent=100 * (steps["predicted_s"] / steps["measured_s"] - 1))
+    table.round(3).to_csv(store.folder / "results.csv", index_label="case")
+    errors = table["error_percent"].abs()
+    print(table.round(2).to_string(), f"\nMedian error {errors.median():.1f}%, worst {errors.max():.1f}%")
+    if write:
+        rows = [
+            [row.Index, f"{row.predicted_s:.2f} s", f"{row.measured_s:.2f} s", f"{row.error_percent:+.1f}%"]
+            for row in table.itertuples()
+        ]
+        overall = ["Median; worst", "", "", f"{errors.median():.1f}%; {errors.max():.1f}%"]
+        write_table(name, [["Case", "Predicted", "Measured", "Error"], *rows, overall])
+    return bool(errors.median() <= MEDIAN_TARGET and errors.max() <= WORST_TARGET)
 
 
 def _what_it_varies(case: Case) -> str:

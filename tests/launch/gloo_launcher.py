@@ -6,13 +6,12 @@ Accelerate's own parser reads each command and its YAML, and makes the ranks' en
 """
 
 import json
-import multiprocessing
 import os
 import runpy
 import sys
 from pathlib import Path
 
-from strategies.gloo_trainers import Trainer, TrainingArguments, as_if_on_gpus, dist
+from strategies.gloo_trainers import Trainer, TrainingArguments, as_if_on_gpus, dist, run_forked
 
 from accelerate.commands import launch  # isort: skip (it must see the environment that the import above sets)
 
@@ -48,14 +47,9 @@ def main(folder):
     TrainingArguments._validate_args = lambda self: None  # it refuses bf16 where it finds no GPU
     for name, words in json.loads((folder / "commands.json").read_text()).items():
         args, _, _ = launch._validate_launch_command(launch.launch_command_parser().parse_args(words))
-        environment, fork = launch.prepare_multi_gpu_env(args), multiprocessing.get_context("fork")
+        environment = launch.prepare_multi_gpu_env(args)
         own = [(args, environment, rank, folder / f"{name}.json") for rank in range(args.num_processes)]
-        ranks = [fork.Process(target=run_rank, args=one) for one in own]
-        for one in ranks:
-            one.start()
-        for one in ranks:
-            one.join(60)
-            one.kill()
+        run_forked(run_rank, own, timeout_s=60)
 
 
 if __name__ == "__main__":

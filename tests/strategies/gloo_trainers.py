@@ -108,18 +108,21 @@ def run_rank(folder, name, case, rank, port):
     dist.barrier()
 
 
+def run_forked(target, arguments_by_rank, timeout_s):
+    ranks = [multiprocessing.get_context("fork").Process(target=target, args=own) for own in arguments_by_rank]
+    for one in ranks:
+        one.start()
+    for one in ranks:
+        one.join(timeout_s)
+        one.kill()
+
+
 def main(folder):
     as_if_on_gpus()
     for name, case in json.loads((folder / "cases.json").read_text()).items():
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=run_rank, args=(folder, name, case, at, port)) for at in range(case["ranks"])]
-        for one in ranks:
-            one.start()
-        for one in ranks:
-            one.join(120)
-            one.kill()
+        run_forked(run_rank, [(folder, name, case, at, port) for at in range(case["ranks"])], timeout_s=120)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ tensors, so its models are small, and its ranks meet over gloo; the others are f
 
 import gc
 import json
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import weakref
 from contextlib import nullcontext
 from unittest.mock import patch
 
-from gloo_trainers import as_if_on_gpus  # isort: skip; it sets the environment that DeepSpeed reads
+from gloo_trainers import as_if_on_gpus, run_forked  # isort: skip; it sets the environment that DeepSpeed reads
 import torch
 import torch.distributed as dist
 import transformers
@@ -232,14 +231,7 @@ def run_rank(jobs, rank, store):
 
 
 def run_ranks(jobs, count, store=None):
-    ranks = [
-        multiprocessing.get_context("fork").Process(target=run_rank, args=(jobs, at, store)) for at in range(count)
-    ]
-    for one in ranks:
-        one.start()
-    for one in ranks:
-        one.join(600)
-        one.kill()
+    run_forked(run_rank, [(jobs, at, store) for at in range(count)], timeout_s=600)
 
 
 if __name__ == "__main__":

@@ -12,15 +12,13 @@ from pathlib import Path
 
 import msgspec
 import pandas as pd
-from benchmarks.doc_tables import write_table
 from benchmarks.testbed import network
 from benchmarks.testbed.cases import Job
 from benchmarks.testbed.measure import prepared, trace_alone
+from benchmarks.testbed.score import report_steps
 from benchmarks.testbed.sites.cases import CASES, MODEL, PACE, SiteCase
 from benchmarks.testbed.sites.predict import predicted
 from benchmarks.testbed.store import Store
-
-MEDIAN_TARGET, WORST_TARGET = 3, 8  # percent
 
 
 def measured(store: Store) -> pd.DataFrame:
@@ -49,18 +47,7 @@ def main() -> int:
             ranks = ["setsid", "--wait", sys.executable, "-m", "benchmarks.testbed.sites.ranks"]
             built.mpirun(SiteCase(4).hosts, [*ranks, store.folder, description])
     table = pd.DataFrame(predictions).T.join(measured(store))
-    table["error_percent"] = 100 * (table["predicted_s"] / table["measured_s"] - 1)
-    table.round(3).to_csv(store.folder / "results.csv", index_label="case")
-    errors = table["error_percent"].abs()
-    print(table.round(2).to_string(), f"\nMedian error {errors.median():.1f}%, worst {errors.max():.1f}%")
-    if options.write:
-        rows = [
-            [row.Index, f"{row.predicted_s:.2f} s", f"{row.measured_s:.2f} s", f"{row.error_percent:+.1f}%"]
-            for row in table.itertuples()
-        ]
-        summary = ["Median; worst", "", "", f"{errors.median():.1f}%; {errors.max():.1f}%"]
-        write_table("sites", [["Case", "Predicted", "Measured", "Error"], *rows, summary])
-    return 0 if errors.median() <= MEDIAN_TARGET and errors.max() <= WORST_TARGET else 1
+    return 0 if report_steps("sites", table, store, write=options.write) else 1
 
 
 if __name__ == "__main__":

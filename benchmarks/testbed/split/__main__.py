@@ -11,14 +11,12 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from benchmarks.doc_tables import write_table
 from benchmarks.testbed import network
 from benchmarks.testbed.cases import Job
 from benchmarks.testbed.measure import bench, prepared
+from benchmarks.testbed.score import report_steps
 from benchmarks.testbed.split.cases import CASES
 from benchmarks.testbed.split.predict import predicted
-
-MEDIAN_TARGET, WORST_TARGET = 3, 8  # percent
 
 
 def main() -> int:
@@ -40,17 +38,7 @@ def main() -> int:
                 )
             steps |= json.loads(output.read_text())
     table["measured_s"] = pd.Series(steps)
-    table["error_percent"] = 100 * (table["predicted_s"] / table["measured_s"] - 1)
-    table.round(3).to_csv(store.folder / "results.csv", index_label="case")
-    errors = table["error_percent"].abs()
-    print(table.round(2).to_string(), f"\nMedian error {errors.median():.1f}%, worst {errors.max():.1f}%")
-    if options.write:
-        rows = [
-            [name, f"{ours:.2f} s", f"{real:.2f} s", f"{error:+.1f}%"] for name, (ours, real, error) in table.iterrows()
-        ]
-        summary = ["Median; worst", "", "", f"{errors.median():.1f}%; {errors.max():.1f}%"]
-        write_table("split", [["Case", "Predicted", "Measured", "Error"], *rows, summary])
-    return 0 if errors.median() <= MEDIAN_TARGET and errors.max() <= WORST_TARGET else 1
+    return 0 if report_steps("split", table, store, write=options.write) else 1
 
 
 if __name__ == "__main__":

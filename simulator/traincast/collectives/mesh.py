@@ -52,6 +52,11 @@ class Mesh:
         """Replicas of the model, each with samples of its own."""
         return self.stage_ranks // (self.tp * self.cp)
 
+    @property
+    def splits(self) -> str:
+        """The axes that split the model, as `tp 4, pp 2`; empty under data parallelism alone."""
+        return ", ".join(f"{axis} {size}" for axis in ("tp", "cp", "pp", "ep") if (size := getattr(self, axis)) > 1)
+
     def stage(self, stage: int | None) -> range:
         """Return the ranks of a pipeline stage, or of all."""
         return range(self.ranks) if stage is None else range(stage * self.stage_ranks, (stage + 1) * self.stage_ranks)

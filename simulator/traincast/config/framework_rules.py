@@ -46,20 +46,15 @@ class Rules:
         return replace(self, refusals=(*self.refusals, *refusals))
 
 
-def _shards(job: JobConfig) -> int:
-    """Return the stage of ZeRO, or zero for none."""
-    return job.zero_stage if job.strategy == "fsdp" else 0
-
-
 def _is_hybrid(job: JobConfig) -> bool:
-    return bool(_shards(job) and (job.shard_gpus or job.shard_nodes))
+    return bool(job.sharded_stage and (job.shard_gpus or job.shard_nodes))
 
 
 _HYBRID = ("shard_gpus", "shard_nodes", "zero_stage")
 _UNSPLIT: dict[str, tuple[object, ...]] = {"tp": (1,), "cp": (1,), "pp": (1,), "ep": (1,)}
 _OFFLOADS_SHARDS = Refusal(
     ("offload", "strategy", "zero_stage"),
-    lambda job, _: job.offload == "parameters" and _shards(job) < 3,
+    lambda job, _: job.offload == "parameters" and job.sharded_stage < 3,
     "offloads parameters only when they are sharded",
 )
 
@@ -89,7 +84,9 @@ _MEGATRON = Rules(
             "needs tp x cp to divide the key-value heads, to exchange by heads",
         ),
         Refusal(
-            ("pp", "zero_stage"), lambda job, _: job.pp > 1 and _shards(job) > 1, "has only ZeRO-1 beneath a pipeline"
+            ("pp", "zero_stage"),
+            lambda job, _: job.pp > 1 and job.sharded_stage > 1,
+            "has only ZeRO-1 beneath a pipeline",
         ),
         Refusal(
             ("pp", "virtual_stages", "pp_overlap"),
@@ -98,7 +95,7 @@ _MEGATRON = Rules(
         ),
         Refusal(
             _HYBRID,
-            lambda job, model: model.has_experts and _shards(job) > 1 and _is_hybrid(job),
+            lambda job, model: model.has_experts and job.sharded_stage > 1 and _is_hybrid(job),
             "has no hybrid FSDP for experts",
         ),
         Refusal(
@@ -118,12 +115,12 @@ _MEGATRON = Rules(
         ),
         Refusal(
             ("offload", "strategy", "zero_stage"),
-            lambda job, _: job.offload == "optimizer" and _shards(job) != 1,
+            lambda job, _: job.offload == "optimizer" and job.sharded_stage != 1,
             "offloads only its distributed optimiser (ZeRO-1)",
         ),
         Refusal(
             ("optimizer", "zero_stage"),
-            lambda job, _: job.optimizer == "muon" and _shards(job) > 1,
+            lambda job, _: job.optimizer == "muon" and job.sharded_stage > 1,
             "runs Muon only up to ZeRO-1",
         ),
     ),
@@ -201,7 +198,7 @@ RULES: dict[str, Rules] = {
         _OFFLOADS_SHARDS,
         Refusal(
             ("offload", "strategy"),
-            lambda job, _: job.offload == "optimizer" and not _shards(job),
+            lambda job, _: job.offload == "optimizer" and not job.sharded_stage,
             "offloads the optimiser only under ZeRO",
         ),
         Refusal(_HYBRID, lambda job, _: _is_hybrid(job), "shards over all GPUs"),

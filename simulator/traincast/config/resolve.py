@@ -52,6 +52,11 @@ class JobConfig(Settings):
         return "sharded" if gathers and self.trainer.weights == "autocast" else self.trainer.weights
 
     @property
+    def sharded_stage(self) -> int:
+        """The stage of ZeRO, or zero where nothing is sharded."""
+        return self.zero_stage if self.strategy == "fsdp" else 0
+
+    @property
     def splits_backward(self) -> bool:
         return SCHEDULE_RULES[self.schedule].splits_backward
 

@@ -62,6 +62,11 @@ class Device:
         """The share of its usual clock that it keeps under a lowered power limit."""
         return float(self.power_share**LOW_POWER_EXPONENT)
 
+    @property
+    def half_precision(self) -> Precision:
+        """The 16-bit format in which it computes what fp8 does not cover."""
+        return "bf16" if self.bf16_flops else "fp16"
+
     def peak_flops(self, precision: Precision) -> float:
         """Return FLOP/s. A device without arithmetic of that precision computes in fp32, or in 16 bits for fp8."""
         if precision == "fp8":

@@ -207,7 +207,7 @@ def matmul_s(
     `slowdown` is a factor on what the whole chip would take.
     """
     if precision == "fp8" and not device.fp8_flops:
-        precision = "bf16" if device.bf16_flops else "fp16"
+        precision = device.half_precision
     chip, model, _ = _models(device, precision)
     alignment = gcd(k * chip.operand_bytes, n * chip.operand_bytes, 128)
     aligned = _ALIGNED_RATE[alignment] if device.peak_flops(precision) > device.fp32_flops else 1.0
@@ -235,7 +235,7 @@ def attention_s(
     A causal mask ends at the last key: each query sees all but the keys of the queries after it.
     """
     if precision == "fp8":
-        precision = "bf16" if device.bf16_flops else "fp16"
+        precision = device.half_precision
     chip, matmul, model = _models(device, precision)
     width = (_tiles(head_dim, _HEAD_MULTIPLE) + _tiles(value_dim, _HEAD_MULTIPLE)) * _HEAD_MULTIPLE
     seconds = model.seconds(chip, matmul, (batch * heads, batch * kv_heads), (queries, keys), width, causal)

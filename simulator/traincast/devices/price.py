@@ -74,7 +74,7 @@ class Pricer(Roofline):
 
     def _attention_s(self, shape: FusedAttention, precision: Precision) -> float:
         device, batch = self.device, max(1, round(shape.batch))
-        precision = ("bf16" if device.bf16_flops else "fp16") if precision == "fp8" else precision
+        precision = device.half_precision if precision == "fp8" else precision
         sizes = {key: getattr(shape, key) for key in ("queries", "keys", "heads", "kv_heads", "head_dim", "value_dim")}
         slowdown = FITTED[f"sustained/attention/{device.trains_like}"]
         seconds = attention_s(device, precision, batch=batch, causal=shape.causal, slowdown=slowdown, **sizes)

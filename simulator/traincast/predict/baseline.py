@@ -43,7 +43,7 @@ def baseline_of(case: Case, job: Job) -> Job:
 
 def per_gpu_rate(job: Job, step_s: float) -> float:
     """Return a GPU's samples a second; or its passes, where the batch is not known. Mixed GPUs count by their speed."""
-    return (job.samples or job.passes_per_step) / (job.ranks * job.mean_speed * step_s)
+    return job.work_per_step / (job.ranks * job.mean_speed * step_s)
 
 
 def one_replica(job: Job) -> Job:

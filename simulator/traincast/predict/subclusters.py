@@ -59,7 +59,7 @@ def subclusters(case: Case, allocation: Allocation) -> Iterator[Subcluster]:
 
 def rate_of(job: Job, scales: ScaleFactors) -> float:
     """Return its samples a second; or its passes, where the batch is not known."""
-    return (job.samples or job.passes_per_step) / simulate(build_program(job), scales).step_s
+    return job.work_per_step / simulate(build_program(job), scales).step_s
 
 
 def faster_subcluster(case: Case, job: Job, scales: ScaleFactors) -> list[str]:

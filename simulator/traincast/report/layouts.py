@@ -37,7 +37,7 @@ def layout_name(job: Job) -> str:
         schedule = settings.schedule
         chunks = f" x{virtual}" if virtual > 1 and schedule != "zb-v" else ""
         parts.append(f"pp {mesh.pp} ({schedule}{chunks}{', uneven' if settings.balance_stages else ''})")
-    sharding, counted = str(settings.strategy), job.workload.model and not job.workload.model.recorded
+    sharding, counted = str(settings.strategy), job.workload.is_counted
     if settings.strategy == "fsdp":
         sharding = f"ZeRO-{settings.zero_stage}" + (f" over {settings.shard_gpus} GPUs" if settings.shard_gpus else "")
     elif settings.strategy == "ddp" and settings.bucket_size and not counted:

@@ -41,8 +41,8 @@ def heading(case: Case, job: Job) -> list[str]:
     network = " and ".join(dict.fromkeys(f"{graph.node.nics} x {graph.nic_link.label}" for graph in graphs))
     software = f"{settings.framework} with {strategy}" if case.architecture else strategy
     lines = [f"{workload.name} ({step}), {software} on {topology.name} ({network})"]
-    if split := [f"{axis} {size}" for axis in ("tp", "cp", "pp", "ep") if (size := getattr(job.mesh, axis)) > 1]:
-        lines.append(f"Split by {', '.join(split)}; data parallelism takes the remaining GPUs.")
+    if job.mesh.splits:
+        lines.append(f"Split by {job.mesh.splits}; data parallelism takes the remaining GPUs.")
     return lines
 
 

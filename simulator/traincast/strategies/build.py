@@ -245,7 +245,7 @@ def _overlap_slowdown(job: Job, strategy: Strategy) -> float | None:
         return None
     if job.config.library == "gloo":  # it takes CPU time, which a GPU does not miss
         return 0.0
-    is_counted = workload.model and not workload.model.recorded and job.config.offload == "none"
+    is_counted = workload.is_counted and job.config.offload == "none"
     if (
         is_counted
         and job.config.library == "nccl"

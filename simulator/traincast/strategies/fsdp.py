@@ -47,7 +47,7 @@ class Fsdp(Strategy):
         self._reducing: list[After] = []
         self._queued: dict[Chunk, list[list[After]]] = {}
         if self.settings.flat_buffers and self.settings.gather_in_forward and self._overlaps and self._stage < 3:
-            own = (chunk for chunk in self.job.chunks if chunk.stage == step.stage)
+            own = self.job.chunks_on(step.stage)
             self._queued = {chunk: [self._gather(step, unit) for unit in self._units[chunk][::-1]] for chunk in own}
 
     def forward(self, step: StepBuilder, chunk: Chunk, first: bool) -> None:
@@ -83,7 +83,7 @@ class Fsdp(Strategy):
 
     def update(self, step: StepBuilder, share: float) -> None:
         step.wait(*self._reducing)
-        chunks = [chunk for chunk in self.job.chunks if chunk.stage == step.stage]
+        chunks = self.job.chunks_on(step.stage)
         step.run(optimizer_share=share * self.shard_share(chunks))
         if self._stage < 3 and not self.settings.gather_in_forward:
             units = [unit for chunk in chunks for unit in self._units[chunk]]
@@ -149,7 +149,7 @@ class Fsdp(Strategy):
 
     @cached_property
     def _memories(self) -> list[ShardedMemory]:
-        stages = [[chunk for chunk in self.job.chunks if chunk.stage == at] for at in range(self.job.pipeline.stages)]
+        stages = [self.job.chunks_on(at) for at in range(self.job.pipeline.stages)]
         return [
             ShardedMemory(self.job, [unit for chunk in own for unit in self._units[chunk]], self.shard_share(own))
             for own in stages

@@ -62,6 +62,14 @@ class Job:
         return self.workload.batch and self.workload.batch * self.passes_per_step
 
     @property
+    def work_per_step(self) -> int:
+        """Its samples; or its passes, where the batch is not known."""
+        return self.samples or self.passes_per_step
+
+    def chunks_on(self, stage: int | None) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.stage == stage]
+
+    @property
     def _sums_parts(self) -> bool:
         return not self.config.global_batch and any(part.config is not self.config for part in self.parts)
 

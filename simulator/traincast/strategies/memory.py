@@ -168,7 +168,7 @@ def _unsharded_state(job: Job, stage: int) -> Memory:
     """Return what a stage would hold in the update, with no data parallelism."""
     workload, share = job.workload, trainable_share(job, stage)
     return Memory(
-        parameters=sum(chunk.weight_bytes + _weight_copies(job, chunk) for chunk in job.chunks if chunk.stage == stage),
+        parameters=sum(chunk.weight_bytes + _weight_copies(job, chunk) for chunk in job.chunks_on(stage)),
         gradients=workload.gradient_bytes * share,
         optimizer=workload.optimizer_bytes and workload.optimizer_bytes * share,
         activations=0.0,

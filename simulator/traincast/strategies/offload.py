@@ -74,7 +74,7 @@ class Offloading(Strategy):
         if not self._moves_state:
             return self.inner.update(step, share)
         assert step.stage is not None
-        chunks, allocation = self._chunks(step.stage), self.job.allocation
+        chunks, allocation = self.job.chunks_on(step.stage), self.job.allocation
         trained = sum(chunk.weight_bytes - chunk.frozen_bytes for chunk in chunks) * self.shard_share(chunks)
         # It reads and writes the weights and the state, and reads the gradients.
         traffic = 2 * (self._optimizer_bytes(step.stage) + trained) + sum(map(self._gradients, chunks))
@@ -85,7 +85,7 @@ class Offloading(Strategy):
         self.inner.update(step, 0.0)
 
     def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
-        held, chunks = self.inner.memory(whole, stage, moment), self._chunks(stage)
+        held, chunks = self.inner.memory(whole, stage, moment), self.job.chunks_on(stage)
         blocks = [block for chunk in chunks for block in chunk.blocks]
         if not self._moves_state:
             sizes = [block.activation_bytes for block in blocks if block.is_layer]
@@ -104,7 +104,7 @@ class Offloading(Strategy):
 
     def host_bytes(self, stage: int) -> float:
         """Return what one rank of a stage keeps in the host's memory. The CPU updates from gradients in fp32."""
-        chunks, (stages, _, microbatches) = self._chunks(stage), self.job.pipeline
+        chunks, (stages, _, microbatches) = self.job.chunks_on(stage), self.job.pipeline
         if not self._moves_state:
             return sum(map(self._activations, chunks)) * min(stages - stage, microbatches)
         config, gradients = self.job.config, sum(map(self._gradients, chunks))
@@ -112,11 +112,8 @@ class Offloading(Strategy):
         copies = 1 if not widened else 3 if self.what == "parameters" else 2
         return self._optimizer_bytes(stage) + copies * gradients + sum(map(self._weights, chunks))
 
-    def _chunks(self, stage: int) -> list[Chunk]:
-        return [chunk for chunk in self.job.chunks if chunk.stage == stage]
-
     def _optimizer_bytes(self, stage: int) -> float:
-        share = trainable_share(self.job, stage) * self.shard_share(self._chunks(stage))
+        share = trainable_share(self.job, stage) * self.shard_share(self.job.chunks_on(stage))
         return (self.job.workload.optimizer_bytes or 0.0) * share
 
     def _activations(self, chunk: Chunk) -> float:

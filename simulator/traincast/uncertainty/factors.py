@@ -127,13 +127,12 @@ def latent_factors(job: Job, priors: Priors) -> list[LatentFactor]:
         and (cluster.node_graph.nvlink or "node" not in parts)
     ):
         factors[2:] = [one._replace(loading=one.loading * KNOWN_FRAMEWORK_SHARE) for one in factors[2:]]
-    if _is_counted(job):
+    if job.workload.is_counted:
         factors += _slow_sides(job, parts["compute"], remedy)
     if "setting" in job.guessed:
         factors.append(_assumed(f"settings of {factors[1].key}", "compute", GUESSED_SETTING_SPREAD, remedy))
-    if (
-        job.guessed & {"model", "strategy"} or job.config.trainer.caution
-    ):  # how many bytes are sent, or how well, is a guess
+    # How many bytes are sent, or how well, is a guess.
+    if job.guessed & {"model", "strategy"} or job.config.trainer.caution:
         factors += [_assumed(f"traffic of {_model_key(job)}", field, GUESSED_SPREAD, TIME_MORE) for field in RATES]
     return factors
 
@@ -185,7 +184,7 @@ def basis_of(job: Job, measured: Iterable[str] = ()) -> Basis:
 def residuals_of(job: Job, priors: Priors, run: str, lost_share: float) -> dict[str, tuple[str, float]]:
     """Return each residual's figure and scale, by key. `run` tells the job from others of its size."""
     scales, allocation = priors.residuals, job.allocation
-    host = {"host's launches": ("", HOST_RESIDUAL * _host_bound_share(job))} if _is_counted(job) else {}
+    host = {"host's launches": ("", HOST_RESIDUAL * _host_bound_share(job))} if job.workload.is_counted else {}
     if job.ranks == 1:
         return host
     medium = allocation.cluster.nic_link.transport if allocation.node_count > 1 else "node"
@@ -211,7 +210,7 @@ def residuals_of(job: Job, priors: Priors, run: str, lost_share: float) -> dict[
 
 def widening_after_runs(job: Job, measured: Iterable[str]) -> float:
     """Return the factor on the interval of a language model whose trainer was timed in another layout or size."""
-    is_trainers = _is_counted(job) and (_framework_known(job) or not job.config.trainer.general)
+    is_trainers = job.workload.is_counted and (_framework_known(job) or not job.config.trainer.general)
     return FITTED["widening/after-runs"] if is_trainers and parts_of(job)["compute"] in measured else 1.0
 
 
@@ -248,11 +247,7 @@ def _host_bound_share(job: Job) -> float:
 
 def _framework_known(job: Job) -> bool:
     """Whether it is a split or sharded language model, whose stated error was measured on whole clusters."""
-    return _is_counted(job) and (job.mesh.dp < job.ranks or job.config.strategy == "fsdp")
-
-
-def _is_counted(job: Job) -> bool:
-    return job.workload.model is not None and not job.workload.model.recorded
+    return job.workload.is_counted and (job.mesh.dp < job.ranks or job.config.strategy == "fsdp")
 
 
 def _has_servers(job: Job) -> bool:

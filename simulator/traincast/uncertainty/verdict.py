@@ -50,8 +50,8 @@ class Verdict:
         if times < 1.5:
             gap = f"{times - 1:.0%} {self.outcome}er than"
         measured, low, high = map(format_seconds, (self.measured_s, self.low_s, self.high_s))
-        split = [f"{axis} {size}" for axis in ("tp", "cp", "pp", "ep") if (size := getattr(self.job.mesh, axis)) > 1]
-        where = counted(self.job.ranks, "device") + (f" ({', '.join(split)})" if split else "")
+        splits = self.job.mesh.splits
+        where = counted(self.job.ranks, "device") + (f" ({splits})" if splits else "")
         advice = _advice(self.job, self.times_slower) if times > LEAST_SLIP else ""
         return (
             f"The measured run of {self.job.workload.name} on {where} is {gap} this hardware should be: "

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from traincast.config.choices import Precision
 from traincast.config.resolve import JobConfig
 from traincast.config.settings import ABOUT
 from traincast.devices.device import Device
@@ -72,7 +71,7 @@ def transformer_workload(
     assert batch and precision and config.sequence
     if config.state_precision == "bf16" and precision in ("fp32", "tf32"):
         raise InputError(f"state_precision: bf16 needs a 16-bit precision, not {precision}")
-    half: Precision = "bf16" if device.bf16_flops else "fp16"
+    half = device.half_precision
     pricer = Pricer(
         device, half if precision == "fp8" else precision, tuned=framework.tuned, fp8_scaling=config.fp8_scaling
     )

@@ -188,6 +188,11 @@ class Workload(Record, frozen=True):
         return sum(gradient.bytes for gradient in self.gradients)
 
     @property
+    def is_counted(self) -> bool:
+        """Whether it is a transformer whose operations were counted from its shape, and not recorded."""
+        return self.model is not None and not self.model.recorded
+
+    @property
     def weight_bytes(self) -> int:
         """The bytes of all weights, trainable and frozen."""
         return (self.gradient_bytes if self.parameter_bytes is None else self.parameter_bytes) + self.frozen_bytes

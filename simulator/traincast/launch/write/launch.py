@@ -77,11 +77,6 @@ def layers_by_chunk(job: Job) -> list[int]:
     return [sum(block.is_layer for block in chunk.blocks) for chunk in job.chunks]
 
 
-def zero_stage(job: Job) -> int:
-    """Return the stage of ZeRO, or zero for none."""
-    return job.config.zero_stage if job.config.strategy == "fsdp" else 0
-
-
 def shard_gpus(job: Job) -> int:
     """Return how many data-parallel GPUs share one copy of the state."""
-    return job.shard_groups["dp"][0].size if zero_stage(job) else 1
+    return job.shard_groups["dp"][0].size if job.config.sharded_stage else 1

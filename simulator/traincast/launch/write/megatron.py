@@ -11,7 +11,6 @@ from traincast.launch.write.launch import (
     script,
     shard_gpus,
     torchrun,
-    zero_stage,
 )
 from traincast.launch.write.megatron_model import Flags, model_flags, unwritten_parts
 from traincast.predict.case import Case
@@ -62,7 +61,7 @@ def megatron_launch(case: Case) -> Launch:
 
 def _environment(job: Job) -> dict[str, str]:
     """One connection keeps tp's and cp's exchanges ahead of the kernels beside them; FSDP and ep_overlap need more."""
-    several = zero_stage(job) > 1 or (job.config.ep_overlap and job.mesh.ep > 1)
+    several = job.config.sharded_stage > 1 or (job.config.ep_overlap and job.mesh.ep > 1)
     return {"CUDA_DEVICE_MAX_CONNECTIONS": "32" if several else "1"}
 
 
@@ -95,7 +94,7 @@ def _pipeline(job: Job) -> Flags:
 
 
 def _replicas(job: Job) -> Flags:
-    config, stage, ranks = job.config, zero_stage(job), job.mesh.stride("dp").size
+    config, stage, ranks = job.config, job.config.sharded_stage, job.mesh.stride("dp").size
     flags: Flags = {"use-distributed-optimizer": stage > 0, "overlap-grad-reduce": config.overlap}
     flags["overlap-param-gather"] = stage > 0 and config.overlap and config.gather_in_forward
     if stage > 1:

@@ -13,7 +13,6 @@ from traincast.launch.write.launch import (
     script,
     shard_gpus,
     torchrun,
-    zero_stage,
 )
 from traincast.models.architecture import Architecture
 from traincast.models.named import NAMED
@@ -100,7 +99,7 @@ def _mesh(job: Job, model: Architecture, recipe: _Recipe) -> None:
         recipe.put("parallelism", enable_sequence_parallel=False)
     if model.experts:
         recipe.put("parallelism", expert_parallel_degree=mesh.ep)
-    if stage := zero_stage(job):
+    if stage := job.config.sharded_stage:
         recipe.put("parallelism", fsdp_reshard_after_forward="always" if stage == 3 and mesh.pp == 1 else "never")
     if mesh.pp == 1 and (not stage or not config.reduce_each_pass):
         recipe.put("parallelism", fsdp_defer_gradient_reduction=True)

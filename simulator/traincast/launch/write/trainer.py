@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from traincast.launch.write.launch import FIRST_STEPS, SCRIPT, Launch, comment, script, shard_gpus, zero_stage
+from traincast.launch.write.launch import FIRST_STEPS, SCRIPT, Launch, comment, script, shard_gpus
 from traincast.predict.case import Case
 from traincast.strategies.job import Job
 from traincast.units import MIB
@@ -48,7 +48,7 @@ def trainer_launch(case: Case) -> Launch:
     if on_deepspeed:
         files[DEEPSPEED] = json.dumps(zero := _deepspeed(job), indent=2)
         lines.append(f"deepspeed: {json.dumps({'zero_optimization': zero['zero_optimization']})}")
-    elif zero_stage(job) and job.ranks > 1:
+    elif job.config.sharded_stage and job.ranks > 1:
         lines += _yaml({"fsdp": True, "fsdp_config": _fsdp(job)}).splitlines()
     launch = Launch("Trainer's arguments", lines, files)
     if job.config.precision == "fp8":
@@ -131,7 +131,7 @@ def _fsdp(job: Job) -> Values:
     return {
         "fsdp_version": 2,
         "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-        "fsdp_reshard_after_forward": zero_stage(job) == 3,
+        "fsdp_reshard_after_forward": job.config.sharded_stage == 3,
         "fsdp_activation_checkpointing": _recomputes_in_fsdp(job),
         "fsdp_offload_params": job.config.offload == "parameters",
         "fsdp_state_dict_type": "SHARDED_STATE_DICT",
@@ -140,12 +140,12 @@ def _fsdp(job: Job) -> Values:
 
 def _deepspeed(job: Job) -> Values:
     config, on_host = job.config, {"device": "cpu", "pin_memory": True}
-    zero: Values = {"stage": zero_stage(job), "overlap_comm": config.overlap}
+    zero: Values = {"stage": job.config.sharded_stage, "overlap_comm": config.overlap}
     if config.offload in ("optimizer", "parameters"):
         zero["offload_optimizer"] = on_host
     if config.offload == "parameters":
         zero["offload_param"] = on_host
-    if zero_stage(job) == 3:
+    if job.config.sharded_stage == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     values: Values = {
         "train_batch_size": job.samples,

@@ -21,4 +21,4 @@ def speed_of(request: Request) -> float:
     """Return samples a second; or passes, where the batch is not known. Raises InputError if it cannot run."""
     job = request.case.job()
     step_s = simulate(build_program(job), uncertainty_from(request.evidence)(job).centre).step_s
-    return (job.samples or job.passes_per_step) / step_s
+    return job.work_per_step / step_s

@@ -87,7 +87,7 @@ class Sharing(NamedTuple):
 
     @property
     def stage(self) -> int:
-        return self.config.zero_stage if self.config.strategy == "fsdp" else 0
+        return self.config.sharded_stage
 
     @property
     def once_s(self) -> float:

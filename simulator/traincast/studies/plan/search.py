@@ -59,7 +59,7 @@ def sample_s(case: Case, scales: ScaleFactors = NOMINAL) -> float:
     """Return the step over its samples, or infinity if the job cannot be built."""
     try:
         job = case.job()
-        return simulate(build_program(job), scales).step_s / (job.samples or job.passes_per_step)
+        return simulate(build_program(job), scales).step_s / job.work_per_step
     except InputError:
         return math.inf
 
