@@ -11,7 +11,7 @@ from traincast.network.load import topology_document
 from traincast.predict.case import case_of
 from traincast.predict.caveats import caveats
 from traincast.predict.request import Request, predict_row
-from traincast.strategies.build import build_program, memory_of
+from traincast.strategies.build import build_program, host_memory_of, memory_of
 
 FILES = Path(__file__).parents[1] / "network/files"
 MIXED, TWO_SITES = str(FILES / "mixed.yaml"), str(FILES / "two_sites.yaml")
@@ -148,6 +148,13 @@ def test_local_sgd_keeps_two_more_fp32_copies_and_says_that_convergence_is_not_m
     plain, local = (memory_of(case(TWO_SITES, "resnet50", strategy=name).job()) for name in ("ddp", "local-sgd"))
     assert local.total - plain.total == pytest.approx(2 * 4 * 25.56e6, rel=0.01)
     assert "Convergence is not modelled" in notes(TWO_SITES, strategy="local-sgd")
+
+
+def test_an_island_of_local_sgd_offloads_only_each_gpus_shard():
+    settings = {"nodes": 1, "framework": "deepspeed", "zero_stage": 2, "offload": "optimizer"}
+    plain, local = (case("dgx-h100", strategy=name, **settings).job() for name in ("fsdp", "local-sgd"))
+    assert host_memory_of(local) == pytest.approx(host_memory_of(plain))
+    assert simulate(build_program(local)).step_s == pytest.approx(simulate(build_program(plain)).step_s, rel=0.01)
 
 
 def test_settings_that_change_nothing_are_named():

@@ -55,6 +55,9 @@ class LocalSgd(Strategy):
             step.wait(step.send("average weights", transfer.repeated(1 / self._every), group=group))
         step.work("outer update", "optimizer", OUTER_PASSES * copy_s(step.workload, sum(shares.values())) / self._every)
 
+    def shard_share(self, chunks: list[Chunk]) -> float:
+        return self._inner.shard_share(chunks)
+
     def memory(self, whole: Memory, stage: int, moment: Moment) -> Memory:
         held = self._inner.memory(whole, stage, moment)
         outer = OUTER_STATES * sum(self._shares(stage).values())
